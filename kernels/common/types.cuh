@@ -1,0 +1,55 @@
+// The types that a kernel's generated `Params` may name. No kernel includes a toolkit header.
+#pragma once
+
+#define DEVICE __device__ __forceinline__
+
+using u8 = unsigned char;
+using u16 = unsigned short;
+using u32 = unsigned int;
+using u64 = unsigned long long;
+
+struct f16 {
+  u16 bits;
+};
+
+struct bf16 {
+  u16 bits;
+};
+
+// A float32 that is rounded to 10 bits of fraction before it is multiplied.
+struct tf32 {
+  u32 bits;
+};
+
+enum class Activation { identity, relu, silu, gelu, gelu_tanh };
+
+// `N` values that move in one access.
+template <class T, int N>
+struct alignas(sizeof(T) * N) Vector {
+  T at[N];
+};
+
+// The 16 bytes that are the widest access, and one row of a tensor core's 8-row matrices.
+using Unit = Vector<u32, 4>;
+
+// A TMA descriptor, encoded by the driver.
+struct alignas(64) TensorMap {
+  u64 opaque[16];
+};
+
+// A run-time size that divides a non-negative `int` with one multiplication.
+struct Divisor {
+  int value;
+  u32 multiplier;
+  u32 shift;
+
+  DEVICE operator int() const { return value; }
+};
+
+DEVICE int operator/(int n, const Divisor& d) { return (__umulhi(n, d.multiplier) + n) >> d.shift; }
+DEVICE int operator%(int n, const Divisor& d) { return n - n / d * d.value; }
+
+template <class A, class B>
+constexpr bool SAME = false;
+template <class A>
+constexpr bool SAME<A, A> = true;

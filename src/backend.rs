@@ -1,0 +1,94 @@
+//! What the engine asks of its host, and what the registry asks of a device.
+
+use std::ffi::c_void;
+use std::fmt::Debug;
+use std::ops::{Index, IndexMut, Range};
+use std::ptr::NonNull;
+use std::time::Duration;
+
+use serde::{Serialize, de::DeserializeOwned};
+
+use crate::Result;
+use crate::problem::{Operand, Problem};
+
+/// The address of each tensor's first element, on the call's device. Null where absent.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Operands([*mut c_void; Operand::COUNT]);
+
+impl Index<Operand> for Operands {
+    type Output = *mut c_void;
+
+    fn index(&self, operand: Operand) -> &Self::Output {
+        &self.0[operand as usize]
+    }
+}
+
+impl IndexMut<Operand> for Operands {
+    fn index_mut(&mut self, operand: Operand) -> &mut Self::Output {
+        &mut self.0[operand as usize]
+    }
+}
+
+/// The services of the program that called, for the length of one call.
+pub trait Host {
+    /// The `CUstream` to launch on. Unused on the CPU.
+    fn stream(&self) -> *mut c_void;
+
+    /// Uninitialised memory on the call's device, aligned to 64 bytes (256 on a GPU). It lasts until
+    /// the next request or the end of the call, and on a GPU for all work queued by then.
+    fn workspace(&self, bytes: usize) -> Result<NonNull<u8>>;
+
+    /// The most threads that [`Host::parallel_for`] uses.
+    fn threads(&self) -> usize;
+
+    /// Runs `body` on disjoint ranges that cover `0..count`, and returns when all are done.
+    fn parallel_for(&self, count: usize, body: &(dyn Fn(Range<usize>) + Sync));
+}
+
+/// Whether a plan's code may be specific to its image size. Batch and rows never enter the code.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Sizes {
+    /// Constants of the kernel, which is fastest.
+    Fixed,
+    /// Run-time values, so that a layer which keeps seeing new sizes stops compiling.
+    Varying,
+}
+
+/// A device's kernels, as the registry sees them.
+pub trait Backend: Send + Sync {
+    /// A choice of kernel and tiles. Stored in tuning results, so it may come back edited.
+    type Config: Clone + Debug + PartialEq + Serialize + DeserializeOwned + Send + Sync;
+    /// Everything needed to run one problem.
+    type Plan: Send + Sync;
+
+    /// Names the kind of device. Tuning results pass between devices of the same name.
+    fn identity(&self) -> &str;
+
+    /// The configurations worth timing, best guess first. A pure function of its arguments and the
+    /// kind of device; never empty.
+    fn candidates(&self, problem: &Problem, sizes: Sizes) -> Vec<Self::Config>;
+
+    /// Makes a plan, or refuses a configuration that cannot run the problem.
+    fn build(&self, problem: &Problem, config: &Self::Config, sizes: Sizes) -> Result<Self::Plan>;
+
+    /// Runs a plan. It writes every element of the results, and reads none of them first.
+    ///
+    /// # Safety
+    /// `operands` must hold tensors on this device that are laid out as the plan's problem says,
+    /// and the results must overlap nothing.
+    unsafe fn run(&self, plan: &Self::Plan, operands: &Operands, host: &dyn Host) -> Result<()>;
+
+    /// Whether plans can be timed now. They cannot while a CUDA graph is being captured.
+    fn can_time(&self, host: &dyn Host) -> bool;
+
+    /// Runs a plan a few times and gives the device's time for one run.
+    ///
+    /// # Safety
+    /// As for [`Backend::run`].
+    unsafe fn time(
+        &self,
+        plan: &Self::Plan,
+        operands: &Operands,
+        host: &dyn Host,
+    ) -> Result<Duration>;
+}

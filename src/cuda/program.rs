@@ -1,0 +1,272 @@
+//! A problem's launches as plain data, made with no GPU, driver or compiler.
+//!
+//! A launch names each value that its kernel reads. From those names come both the `Params` struct
+//! that the kernel is compiled against and the bytes that fill it, so the two cannot disagree, and
+//! `p.width` reads the same whether the width is a constant or a run-time value.
+
+use std::fmt::{Display, Write};
+
+use crate::backend::Sizes;
+use crate::problem::{DType, Operand};
+
+/// What the families need to know of a GPU.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Gpu {
+    /// Compute capability, as 10 × major + minor.
+    pub capability: u32,
+    /// The number of streaming multiprocessors.
+    pub multiprocessors: usize,
+    /// The most dynamic shared memory that a block can opt in to.
+    pub shared_bytes: usize,
+}
+
+impl Gpu {
+    /// Whether it has `wgmma`, which later generations lack too.
+    pub fn is_hopper(&self) -> bool {
+        self.capability == 90
+    }
+
+    /// The architecture to compile for.
+    pub fn architecture(&self) -> String {
+        format!("sm_{}{}", self.capability, if self.is_hopper() { "a" } else { "" })
+    }
+}
+
+/// Launches that run one after another on a stream.
+#[derive(Debug, Clone, Default)]
+pub struct Program {
+    /// In order.
+    pub launches: Vec<Launch>,
+    /// Uninitialised scratch memory that the launches share.
+    pub workspace_bytes: usize,
+}
+
+impl Program {
+    /// Sets aside a part of the workspace.
+    pub fn reserve(&mut self, bytes: usize) -> Buffer {
+        let offset = self.workspace_bytes;
+        self.workspace_bytes += bytes.next_multiple_of(256);
+        Buffer::Workspace { offset }
+    }
+}
+
+/// Device memory whose address is known only at the call.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Buffer {
+    /// One of the call's tensors.
+    Operand(Operand),
+    /// A part of the workspace.
+    Workspace {
+        /// In bytes.
+        offset: usize,
+    },
+}
+
+impl From<Operand> for Buffer {
+    fn from(operand: Operand) -> Self {
+        Self::Operand(operand)
+    }
+}
+
+/// A tiled TMA descriptor with the 128-byte swizzle, which reads zeros out of bounds.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct TensorMap {
+    /// The tensor.
+    pub buffer: Buffer,
+    /// Its element type.
+    pub dtype: DType,
+    /// Loads round float32 to TF32.
+    pub rounds_to_tf32: bool,
+    /// Its extents, innermost first.
+    pub sizes: Vec<usize>,
+    /// In bytes, for every dimension but the innermost.
+    pub strides: Vec<usize>,
+    /// The extents of the box that one instruction moves.
+    pub tile: Vec<usize>,
+}
+
+/// A part of a kernel's parameters that is filled at each call.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Binding {
+    /// 8 bytes.
+    Address(Buffer),
+    /// 128 bytes, aligned to 64.
+    TensorMap(TensorMap),
+}
+
+/// All that decides a kernel's machine code, apart from the compiler and the architecture.
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+pub struct Kernel {
+    /// The `extern "C"` entry, which takes one `Params`.
+    pub name: String,
+    /// The translation unit. It includes files of [`sources`](super::sources).
+    pub source: String,
+}
+
+/// One launch of one kernel, on a grid of one dimension.
+#[derive(Debug, Clone)]
+pub struct Launch {
+    /// What runs.
+    pub kernel: Kernel,
+    /// How it is spread over the GPU.
+    pub grid: Grid,
+    /// The kernel's `Params`, with zeros where the bindings go.
+    pub parameters: Vec<u8>,
+    /// Each with its offset in `parameters`.
+    pub bindings: Vec<(usize, Binding)>,
+}
+
+/// The shape of a launch.
+///
+/// Every kernel calls `await_prior_grid` before it touches global memory, so on sm_90 and later it
+/// is launched with programmatic stream serialisation.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Grid {
+    /// A multiple of `cluster`.
+    pub blocks: usize,
+    /// In each block.
+    pub threads: usize,
+    /// Blocks in each cluster; 1 for none.
+    pub cluster: usize,
+    /// Dynamic shared memory for each block. No kernel has any other.
+    pub shared_bytes: usize,
+}
+
+impl Grid {
+    /// A grid with no clusters.
+    pub fn new(blocks: usize, threads: usize, shared_bytes: usize) -> Self {
+        Self { blocks, threads, cluster: 1, shared_bytes }
+    }
+}
+
+/// Collects a launch's named values.
+#[derive(Debug)]
+pub struct LaunchBuilder {
+    name: String,
+    file: &'static str,
+    sizes: Sizes,
+    wide: bool,
+    constants: String,
+    members: String,
+    parameters: Vec<u8>,
+    alignment: usize,
+    bindings: Vec<(usize, Binding)>,
+}
+
+impl LaunchBuilder {
+    /// Starts a launch of the kernel in `file`, which profilers will show as `naiad_{name}`. Its
+    /// `Index` type has 32 bits if that holds twice `largest_index`, and otherwise 64.
+    pub fn new(name: &str, file: &'static str, sizes: Sizes, largest_index: usize) -> Self {
+        Self {
+            name: format!("naiad_{name}"),
+            file,
+            sizes,
+            wide: largest_index >= 1 << 30,
+            constants: String::new(),
+            members: String::new(),
+            parameters: Vec::new(),
+            alignment: 1,
+            bindings: Vec::new(),
+        }
+    }
+
+    /// Names a type.
+    pub fn alias(&mut self, name: &str, of: &str) -> &mut Self {
+        line(&mut self.constants, format_args!("using {name} = {of};"));
+        self
+    }
+
+    /// Names a constant, whose text is a C++ expression.
+    pub fn constant(&mut self, name: &str, value: impl Display) -> &mut Self {
+        line(&mut self.constants, format_args!("constexpr auto {name} = {value};"));
+        self
+    }
+
+    /// Adds a run-time `Index`.
+    pub fn value(&mut self, name: &str, value: usize) -> &mut Self {
+        let bytes = (value as u64).to_le_bytes();
+        let width = if self.wide { 8 } else { 4 };
+        self.field("Index", name, &bytes[..width], width);
+        self
+    }
+
+    /// Adds an `Index` that is a constant when sizes are fixed.
+    pub fn size(&mut self, name: &str, value: usize) -> &mut Self {
+        match self.sizes {
+            Sizes::Fixed => self.fixed(name, value),
+            Sizes::Varying => self.value(name, value),
+        }
+    }
+
+    /// Adds an `Index` that is always a constant.
+    pub fn fixed(&mut self, name: &str, value: usize) -> &mut Self {
+        line(&mut self.members, format_args!("  static constexpr Index {name} = {value};"));
+        self
+    }
+
+    /// Adds a run-time size that the kernel divides by.
+    pub fn value_divisor(&mut self, name: &str, value: usize) -> &mut Self {
+        if self.wide {
+            return self.value(name, value);
+        }
+        // Granlund and Montgomery: n / d = (mulhi(n, multiplier) + n) >> shift, for n < 2^31.
+        let shift = value.next_power_of_two().trailing_zeros();
+        let multiplier = (((1u64 << shift) - value as u64) << 32) / value as u64 + 1;
+        let words = [value as u32, multiplier as u32, shift].map(u32::to_le_bytes);
+        self.field("Divisor", name, words.as_flattened(), 4);
+        self
+    }
+
+    /// Adds a size that the kernel divides by, and that is a constant when sizes are fixed.
+    pub fn size_divisor(&mut self, name: &str, value: usize) -> &mut Self {
+        match self.sizes {
+            Sizes::Fixed => self.fixed(name, value),
+            Sizes::Varying => self.value_divisor(name, value),
+        }
+    }
+
+    /// Adds a pointer to `pointee`.
+    pub fn pointer(&mut self, name: &str, pointee: &str, buffer: impl Into<Buffer>) -> &mut Self {
+        let offset = self.field(&format!("{pointee}*"), name, &[0; 8], 8);
+        self.bindings.push((offset, Binding::Address(buffer.into())));
+        self
+    }
+
+    /// Adds a TMA descriptor.
+    pub fn tensor_map(&mut self, name: &str, map: TensorMap) -> &mut Self {
+        let offset = self.field("TensorMap", name, &[0; 128], 64);
+        self.bindings.push((offset, Binding::TensorMap(map)));
+        self
+    }
+
+    /// Ends the description. The kernel sees the grid's `THREADS`, `CLUSTER` and `SHARED_BYTES`.
+    pub fn finish(mut self, grid: Grid) -> Launch {
+        self.constant("THREADS", grid.threads)
+            .constant("CLUSTER", grid.cluster)
+            .constant("SHARED_BYTES", grid.shared_bytes);
+        let Self { name, file, constants, members, mut parameters, bindings, .. } = self;
+        parameters.resize(parameters.len().next_multiple_of(self.alignment), 0);
+        let index = if self.wide { "long long" } else { "int" };
+        let source = format!(
+            "#include \"common/types.cuh\"\n#define KERNEL_NAME {name}\nusing Index = {index};\n\
+             {constants}struct Params {{\n{members}}};\n\
+             static_assert(sizeof(Params) == {}, \"the host lays out Params differently\");\n\
+             #include \"{file}\"\n",
+            parameters.len()
+        );
+        Launch { kernel: Kernel { name, source }, grid, parameters, bindings }
+    }
+
+    fn field(&mut self, kind: &str, name: &str, bytes: &[u8], alignment: usize) -> usize {
+        line(&mut self.members, format_args!("  {kind} {name};"));
+        let offset = self.parameters.len().next_multiple_of(alignment);
+        self.parameters.resize(offset, 0);
+        self.parameters.extend_from_slice(bytes);
+        self.alignment = self.alignment.max(alignment);
+        offset
+    }
+}
+
+fn line(text: &mut String, content: std::fmt::Arguments<'_>) {
+    writeln!(text, "{content}").expect("writing to a string cannot fail");
+}

@@ -1,0 +1,12 @@
+//! Convolution, linear and fused gated projection for libtorch, on kernels tuned for each shape.
+
+#[doc(hidden)]
+pub mod backend;
+#[doc(hidden)]
+pub mod cuda;
+mod error;
+#[doc(hidden)]
+pub mod problem;
+
+pub use error::{Error, Result};
+pub use problem::Activation;
