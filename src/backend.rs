@@ -1,5 +1,9 @@
 //! What the engine asks of its host, and what the registry asks of a device.
 
+mod std_host;
+
+pub use std_host::StdHost;
+
 use std::ffi::c_void;
 use std::fmt::Debug;
 use std::ops::{Index, IndexMut, Range};
