@@ -1,0 +1,55 @@
+// Shared memory, and loads that C++ cannot spell.
+#pragma once
+
+#include "common/types.cuh"
+
+// The block's dynamic shared memory, aligned to 1,024 bytes.
+DEVICE u8* shared_memory() {
+  extern __shared__ __align__(1024) u8 dynamic_shared[];
+  return dynamic_shared;
+}
+
+DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
+
+// For data that is read once: it stays out of L1, and L2 fetches 256 bytes at a time.
+DEVICE Unit load_streaming(const void* address) {
+  Unit unit;
+  asm volatile("ld.global.L1::no_allocate.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(unit.at[0]), "=r"(unit.at[1]), "=r"(unit.at[2]), "=r"(unit.at[3])
+               : "l"(address));
+  return unit;
+}
+
+// Starts to bring an address into L2.
+DEVICE void prefetch_to_l2(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
+// A warp reads four matrices of 8 units. Lane `l` gives the address of row `l % 8` of matrix
+// `l / 8`, and gets word `l % 4` of row `l / 4` of each.
+DEVICE Unit load_matrices(u32 row_address) {
+  Unit unit;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(unit.at[0]), "=r"(unit.at[1]), "=r"(unit.at[2]), "=r"(unit.at[3])
+               : "r"(row_address)
+               : "memory");
+  return unit;
+}
+
+// As `load_matrices`, with each matrix of 16-bit values transposed.
+DEVICE Unit load_matrices_transposed(u32 row_address) {
+  Unit unit;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(unit.at[0]), "=r"(unit.at[1]), "=r"(unit.at[2]), "=r"(unit.at[3])
+               : "r"(row_address)
+               : "memory");
+  return unit;
+}
+
+// The inverse of `load_matrices_transposed`. sm_90 and later.
+DEVICE void store_matrices_transposed(u32 row_address, const Unit& unit) {
+  asm volatile(
+      "stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row_address),
+      "r"(unit.at[0]), "r"(unit.at[1]), "r"(unit.at[2]), "r"(unit.at[3])
+      : "memory");
+}
