@@ -1,0 +1,119 @@
+"""Turns results into Markdown tables and a chart."""
+
+import math
+import statistics
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+
+from naiad.bench.results import Result
+
+
+def _grouped(results: Iterable[Result], key: Callable[[Result], str]) -> dict[str, list[Result]]:
+    groups: dict[str, list[Result]] = {}
+    for result in results:
+        groups.setdefault(key(result), []).append(result)
+    return groups
+
+
+def _section(result: Result) -> str:
+    return f"{result.suite}, {result.tuning}, {result.device}"
+
+
+def _mode(result: Result) -> str:
+    return " ".join(filter(None, (result.math, result.layout, result.pass_)))
+
+
+def _speedups(results: Iterable[Result]) -> dict[str, float]:
+    """A wrong answer has no speed-up."""
+    return {r.name: r.speedup for r in results if r.speedup and not r.failure}
+
+
+def _figure(value: float | None, style: str) -> str:
+    return "" if value is None else format(value, style)
+
+
+def _table(header: Sequence[str], lines: Iterable[Sequence[str]]) -> str:
+    rule = ["---"] * len(header)
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in (header, rule, *lines))
+
+
+def _host_ratio(results: Iterable[Result]) -> float | None:
+    ratios = [
+        r.naiad_host_us / r.peer_host_us for r in results if r.naiad_host_us and r.peer_host_us
+    ]
+    return statistics.geometric_mean(ratios) if ratios else None
+
+
+def means(results: Iterable[Result]) -> str:
+    """The geometric mean of the speed-ups in each suite and mode, with its worst row."""
+    lines = []
+    for section in _grouped(results, _section).values():
+        for mode, group in _grouped(section, _mode).items():
+            mean = worst = ""
+            if speedups := _speedups(group):
+                mean = f"{statistics.geometric_mean(speedups.values()):.2f}"
+                name = min(speedups, key=speedups.__getitem__)
+                worst = f"{speedups[name]:.2f} {name}"
+            failed = sum(bool(result.failure) for result in group)
+            rows = f"{len(group)} ({failed} failed)" if failed else str(len(group))
+            suite = group[0].suite + ("" if group[0].tuning == "tuned" else ", untuned")
+            lines.append([suite, mode, rows, mean, worst, _figure(_host_ratio(group), ".2f")])
+    return _table(["Suite", "Mode", "Rows", "Speed-up", "Worst", "Host time / peer's"], lines)
+
+
+def _details(result: Result) -> list[str]:
+    return [
+        result.name,
+        _mode(result),
+        _figure(result.naiad_us, ".1f"),
+        result.peers,
+        "failed" if result.failure else _figure(result.speedup, ".2f"),
+        _figure(result.floor_us, ".1f"),
+        _figure(result.error, ".1e"),
+    ]
+
+
+def markdown(results: Sequence[Result]) -> str:
+    """The means, then every row."""
+    parts = ["# Benchmark results"]
+    for device, group in _grouped(results, lambda result: result.device).items():
+        parts += [f"## Geometric means, {device}", means(group)]
+    header = ["Shape", "Mode", "Naiad, µs", "Peers, µs", "Speed-up", "Floor, µs", "Error"]
+    for title, section in _grouped(results, _section).items():
+        parts += [f"## {title}", _table(header, map(_details, section))]
+    return "\n\n".join(parts) + "\n"
+
+
+def chart(results: Sequence[Result], path: Path) -> None:
+    """Draws a grid of speed-ups for each suite: shapes down, modes across, losses in red."""
+    from matplotlib.figure import Figure
+
+    grids = {
+        title: {mode: _speedups(group) for mode, group in _grouped(section, _mode).items()}
+        for title, section in _grouped(results, _section).items()
+    }
+    names = [list(dict.fromkeys(r.name for r in s)) for s in _grouped(results, _section).values()]
+    heights = [0.24 * len(shapes) + 1.2 for shapes in names]
+    width = max(7.0, 2.2 + 0.7 * max(map(len, grids.values())))
+    figure = Figure(figsize=(width, sum(heights) + 0.4), layout="constrained")
+    figure.suptitle("Naiad's speed-up over the fastest peer")
+    ratios = [len(shapes) + 1 for shapes in names]
+    panels = figure.subplots(len(grids), squeeze=False, height_ratios=ratios)[:, 0]
+    for axes, (title, grid), shapes in zip(panels, grids.items(), names, strict=True):
+        for speedups in grid.values():
+            if speedups:
+                speedups["geometric mean"] = statistics.geometric_mean(speedups.values())
+        labels = [*shapes, "geometric mean"]
+        cells = [[column.get(name, math.nan) for column in grid.values()] for name in labels]
+        shades = [[math.log2(cell) for cell in line] for line in cells]
+        axes.imshow(shades, cmap="RdBu", vmin=-2.5, vmax=2.5, aspect="auto")
+        for y, line in enumerate(cells):
+            for x, cell in enumerate(line):
+                if not math.isnan(cell):
+                    colour = "white" if abs(shades[y][x]) > 1.5 else "black"
+                    axes.text(x, y, f"{cell:.2f}", ha="center", va="center", size=8, color=colour)
+        axes.axhline(len(shapes) - 0.5, color="black", linewidth=1)
+        axes.set_xticks(range(len(grid)), [mode.replace(" ", "\n") for mode in grid], size=8)
+        axes.set_yticks(range(len(labels)), labels, size=8)
+        axes.set_title(title, size=10)
+    figure.savefig(path, dpi=120)
