@@ -53,3 +53,20 @@ template <class A, class B>
 constexpr bool SAME = false;
 template <class A>
 constexpr bool SAME<A, A> = true;
+
+template <bool FIRST, class A, class B>
+struct Choice {
+  using Type = A;
+};
+template <class A, class B>
+struct Choice<false, A, B> {
+  using Type = B;
+};
+template <bool FIRST, class A, class B>
+using Choose = typename Choice<FIRST, A, B>::Type;
+
+// How the portable family reads a factor: in whole units along the depth, or in single elements
+// with a warp's lanes along the depth or along the outer index.
+enum class Access { units, along_depth, along_outer };
+
+enum class Pass { forward, input_grad, weight_grad };

@@ -84,7 +84,7 @@ DEVICE bool within(Index i, Index size) {
 
 // Takes the lowest digit, in base `radix`, off a flat index.
 template <class Radix>
-DEVICE Index take_digit(Index& index, const Radix& radix) {
+DEVICE Index take_digit(Index& index, Radix radix) {
   const Index rest = index / radix;
   const Index digit = index - rest * Index(radix);
   index = rest;

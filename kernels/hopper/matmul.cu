@@ -1,0 +1,209 @@
+// x[rows, depth] * weight[columns, depth]^T -> result[rows, columns], by TMA and `wgmma`.
+//
+// Blocks are persistent. One producer thread fills a ring of stages, each a swizzled line of 128
+// bytes of depth for every row and column of the tile. Each consumer warpgroup multiplies
+// ROW_BLOCKS blocks of 64 rows by all the tile's columns, or, if ALTERNATE, owns every other tile.
+// A gate's two weights lie one after the other in the stage, and are one instruction's operand.
+// The two blocks of a cluster take neighbouring tiles, and each loads half of what they share.
+#include "common/epilogue.cuh"
+#include "hopper/matmul_store.cuh"
+#include "ptx/grid.cuh"
+
+constexpr int CONSUMERS = THREADS / WARPGROUP - 1;
+constexpr int SHARERS = ALTERNATE ? 1 : CONSUMERS;
+constexpr int ROW_BLOCKS = ceil_div(TILE_ROWS, 64) / SHARERS;
+constexpr int TILE_DEPTH = LINE_BYTES / sizeof(Element);
+constexpr int INPUT_BYTES = TILE_ROWS * LINE_BYTES;
+constexpr int WEIGHT_BYTES = TILE_COLUMNS * LINE_BYTES;
+constexpr int STAGE_BYTES = INPUT_BYTES + PRODUCTS * WEIGHT_BYTES;
+// A transposed factor comes in panels of 64 outer indices by TILE_DEPTH lines.
+constexpr int PANEL_BYTES = TILE_DEPTH * LINE_BYTES;
+static_assert(STAGES * STAGE_BYTES + CONSUMERS * 4 * STORE_SLOTS * SLOT_BYTES + BARRIER_BYTES <=
+                  SHARED_BYTES,
+              "the stages and the stores' slots must fit");
+
+struct Tile {
+  Index row, column, split;
+  Index begin, end;  // Of the depth.
+};
+
+// Tiles go down a band of rows before they go across, so that a wave's factors stay in L2.
+DEVICE Tile tile_of(const Params& p, Index job) {
+  const int rank = blockIdx.x % CLUSTER;
+  Index index = take_digit(job, p.tiles);
+  const Index band = index / p.band_tiles;
+  index -= band * Index(p.band_tiles);
+  const Index height = smaller<Index>(p.band_rows, p.row_tiles - band * p.band_rows);
+  Index row = band * p.band_rows + index % height, column = index / height;
+  if (SHARES_WEIGHT) row = 2 * row + rank;
+  if (SHARES_INPUT) column = 2 * column + rank;
+  const Index begin = job * p.split_depth;
+  return {row * TILE_ROWS, column * TILE_COLUMNS, job, begin,
+          smaller<Index>(begin + p.split_depth, p.depth)};
+}
+
+// Loads a factor's OUTER rows in boxes of BOX. If the cluster shares it, each block loads every
+// other box, counted from `first_box`.
+template <int OUTER, int BOX, bool TRANSPOSED, bool SHARED>
+DEVICE void load_factor(u32 target, const TensorMap& map, int first, int depth, u32 barrier,
+                        int first_box) {
+#pragma unroll
+  for (int box = 0; box < OUTER / BOX; ++box) {
+    const int outer = first + box * BOX;
+    const int x = TRANSPOSED ? outer : depth, y = TRANSPOSED ? depth : outer;
+    if (!SHARED) {
+      load_box(target + box * BOX * LINE_BYTES, map, x, y, barrier);
+    } else if ((first_box + box) % 2 == blockIdx.x % 2) {
+      load_box_to_pair(target + box * BOX * LINE_BYTES, map, x, y, barrier);
+    }
+  }
+}
+
+DEVICE void produce(const Params& p) {
+  Ring ring;
+  for (Index job = blockIdx.x / CLUSTER; job < p.jobs; job += gridDim.x / CLUSTER) {
+    const Tile tile = tile_of(p, job);
+    for (Index depth = tile.begin; depth < tile.end; depth += TILE_DEPTH, ring.advance()) {
+      const u32 stage = shared_address(shared_memory()) + ring.stage * STAGE_BYTES;
+      ring.await_empty();
+      barrier_arrive_expecting(ring.full(), STAGE_BYTES);
+#pragma unroll
+      for (int n = 0; n < PRODUCTS; ++n) {
+        load_factor<TILE_COLUMNS, WEIGHT_BOX, WEIGHT_TRANSPOSED, SHARES_WEIGHT>(
+            stage + INPUT_BYTES + n * WEIGHT_BYTES, n == 0 ? p.weight_map : p.up_weight_map,
+            tile.column, depth, ring.full(), n * TILE_COLUMNS / WEIGHT_BOX);
+      }
+      load_factor<TILE_ROWS, INPUT_BOX, INPUT_TRANSPOSED, SHARES_INPUT>(stage, p.input_map, tile.row, depth, ring.full(), 0);
+    }
+  }
+  // The other block's consumers still arrive at this block's barriers, so it must outlast them.
+  if (CLUSTER > 1) {
+    for (int i = 0; i < STAGES; ++i, ring.advance()) ring.await_empty();
+  }
+}
+
+using Sums = float[ROW_BLOCKS][PRODUCTS * TILE_COLUMNS / 2];
+
+DEVICE void release(const Ring& ring) {
+  const int lane = threadIdx.x % 32;
+  if (CLUSTER == 1 && lane == 0) barrier_arrive(ring.empty());
+  if (CLUSTER > 1 && lane < CLUSTER) barrier_arrive_at(ring.empty(), lane);
+}
+
+// With fewer than 64 rows in the stage, the instruction reads on into the weights. Those rows of
+// its result are never stored.
+DEVICE void multiply_stage(Sums& sums, int stage, int first_row) {
+  const u32 address = shared_address(shared_memory()) + stage * STAGE_BYTES;
+  const auto input = Descriptor::of(address + first_row * LINE_BYTES, PANEL_BYTES, 1024, true);
+  const auto weight = Descriptor::of(address + INPUT_BYTES, PANEL_BYTES, 1024, true);
+  const auto step_bytes = [](bool transposed) { return transposed ? 16 * LINE_BYTES : 32; };
+  wgmma_begin();
+#pragma unroll
+  for (int step = 0; step < 4; ++step) {
+#pragma unroll
+    for (int block = 0; block < ROW_BLOCKS; ++block) {
+      wgmma<Factor, INPUT_TRANSPOSED, WEIGHT_TRANSPOSED>(
+          sums[block], input.at(block * 64 * LINE_BYTES + step * step_bytes(INPUT_TRANSPOSED)),
+          weight.at(step * step_bytes(WEIGHT_TRANSPOSED)));
+    }
+  }
+  wgmma_commit();
+}
+
+DEVICE void add_biases(const Params& p, Sums& sums, Index first_column) {
+#pragma unroll
+  for (int i = 0; i < PRODUCTS * TILE_COLUMNS / 4; ++i) {
+    const int product = i / (TILE_COLUMNS / 4), pair = i % (TILE_COLUMNS / 4) / 2;
+    const Index column = first_column + pair * 8 + threadIdx.x % 4 * 2 + i % 2;
+    const float bias = bias_of(p, product, smaller<Index>(column, p.columns - 1));
+#pragma unroll
+    for (int block = 0; block < ROW_BLOCKS; ++block) {
+      sums[block][i / 2 * 4 + i % 2] += bias;
+      sums[block][i / 2 * 4 + i % 2 + 2] += bias;
+    }
+  }
+}
+
+DEVICE void store_tile(const Params& p, RowStore& out, Sums& sums, const Tile& tile, Index row) {
+  if (!SPLIT && (HAS_BIAS || HAS_UP_BIAS)) add_biases(p, sums, tile.column);
+#pragma unroll
+  for (int block = 0; block < ROW_BLOCKS; ++block, row += 64) {
+    if (row >= p.rows || tile.column >= p.columns) break;
+    const auto put = [&](void* matrix, const TensorMap& map, auto value_of) {
+      out.put<TILE_COLUMNS>(static_cast<Stored*>(matrix), map, row, tile.column, value_of);
+    };
+#pragma unroll
+    for (int n = 0; n < PRODUCTS; ++n) {
+      const auto product = [&](int i) { return sums[block][n * TILE_COLUMNS / 2 + i]; };
+      if (SPLIT) {
+        put(p.partials + (tile.split * PRODUCTS + n) * p.elements, p.result_map, product);
+      } else if (SAVES_PRODUCTS) {
+        put(saved_product(p, n), n == 0 ? p.pre_activation_map : p.up_map, product);
+      }
+    }
+    if (SPLIT) continue;
+    put(p.result, p.result_map, [&](int i) {
+      float products[PRODUCTS];
+#pragma unroll
+      for (int n = 0; n < PRODUCTS; ++n) products[n] = sums[block][n * TILE_COLUMNS / 2 + i];
+      return combine(products);
+    });
+  }
+}
+
+DEVICE void consume(const Params& p, int warp) {
+  const int consumer = warp / 4;
+  const int first_row = consumer % SHARERS * ROW_BLOCKS * 64;
+  RowStore out(p, shared_memory() + STAGES * STAGE_BYTES + warp * STORE_SLOTS * SLOT_BYTES);
+  Ring ring;
+  Turns turns(consumer);
+  int owner = 0;
+  for (Index job = blockIdx.x / CLUSTER; job < p.jobs; job += gridDim.x / CLUSTER, owner ^= 1) {
+    const Tile tile = tile_of(p, job);
+    const int stages = ceil_div<Index>(tile.end - tile.begin, TILE_DEPTH);
+    if (ALTERNATE && owner != consumer) {
+      ring.skip(stages);
+      continue;
+    }
+    Sums sums = {};
+    pin_registers(sums);
+    if (ALTERNATE) turns.await();
+    Ring in_use;
+    for (int i = 0; i < stages; ++i, ring.advance()) {
+      ring.await_full();
+      multiply_stage(sums, ring.stage, first_row);
+      wgmma_wait<1>();
+      if (i > 0) release(in_use);
+      in_use = ring;
+    }
+    if (ALTERNATE) turns.pass();
+    wgmma_wait<0>();
+    pin_registers(sums);
+    release(in_use);
+    store_tile(p, out, sums, tile, tile.row + first_row + warp % 4 * 16);
+  }
+  out.drain();
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, 1)
+    KERNEL_NAME(const __grid_constant__ Params p) {
+  const int warp = uniform_warp_index();
+  if (threadIdx.x == 0) {
+    prefetch_tensor_map(p.input_map);
+    prefetch_tensor_map(p.weight_map);
+    if (GATED) prefetch_tensor_map(p.up_weight_map);
+    Turns::init();
+    Ring::init(1, 4 * SHARERS * CLUSTER);
+  }
+  CLUSTER > 1 ? cluster_sync() : __syncthreads();
+  await_prior_grid();
+  release_next_grid();
+
+  if (warp >= 4 * CONSUMERS) {
+    set_registers<40>();
+    if (threadIdx.x == CONSUMERS * WARPGROUP) produce(p);
+  } else {
+    set_registers<232>();
+    consume(p, warp);
+  }
+}

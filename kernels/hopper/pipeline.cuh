@@ -1,0 +1,101 @@
+// A ring of STAGES stages in shared memory between producer and consumer warpgroups.
+#pragma once
+
+#include "common/values.cuh"
+#include "ptx/barrier.cuh"
+#include "ptx/memory.cuh"
+#include "ptx/wgmma.cuh"
+
+constexpr int WARPGROUP = 128;
+
+// The barriers take the end of shared memory.
+constexpr int BARRIER_BYTES = 256;
+static_assert((2 * STAGES + 2) * 8 <= BARRIER_BYTES, "too many stages for their barriers");
+
+DEVICE u32 barrier_address(int index) {
+  return shared_address(shared_memory()) + SHARED_BYTES - BARRIER_BYTES + 8 * index;
+}
+
+// A thread's place in the ring. Producers and consumers each walk through every stage.
+struct Ring {
+  int stage = 0;
+  u32 parity = 0;
+
+  // By one thread, before the block synchronises.
+  static DEVICE void init(int arrivals_to_fill, int arrivals_to_empty) {
+    for (Ring ring; ring.parity == 0; ring.advance()) {
+      barrier_init(ring.full(), arrivals_to_fill);
+      barrier_init(ring.empty(), arrivals_to_empty);
+    }
+    fence_barrier_init();
+  }
+
+  DEVICE u32 full() const { return barrier_address(stage); }
+  DEVICE u32 empty() const { return barrier_address(STAGES + stage); }
+  DEVICE void await_full() const { barrier_wait(full(), parity); }
+  DEVICE void await_empty() const { barrier_wait(empty(), parity ^ 1); }
+
+  DEVICE void advance() {
+    if (++stage == STAGES) stage = 0, parity ^= 1;
+  }
+
+  DEVICE void skip(u32 stages) {
+    stages += stage;
+    stage = stages % STAGES;
+    parity ^= stages / STAGES % 2;
+  }
+};
+
+// Two consumers that own whole tiles multiply in turns, so one's epilogue hides behind the other's
+// products. The turns also keep a consumer from waiting on a stage that is a lap ahead.
+struct Turns {
+  int consumer;
+  u32 parity;
+
+  static DEVICE u32 barrier(int consumer) { return barrier_address(2 * STAGES + consumer); }
+
+  static DEVICE void init() {
+    barrier_init(barrier(0), WARPGROUP / 32);
+    barrier_init(barrier(1), WARPGROUP / 32);
+  }
+
+  DEVICE explicit Turns(int consumer) : consumer(consumer), parity(consumer ^ 1) {}
+
+  DEVICE void await() {
+    barrier_wait(barrier(consumer), parity);
+    parity ^= 1;
+  }
+
+  DEVICE void pass() const {
+    if (threadIdx.x % 32 == 0) barrier_arrive(barrier(consumer ^ 1));
+  }
+};
+
+// The shuffle tells the compiler that the value is the same across the warp.
+DEVICE int uniform_warp_index() { return __shfl_sync(~0u, int(threadIdx.x / 32), 0); }
+
+// Moves a warpgroup from the registers that every thread starts with to `REGISTERS`.
+template <int REGISTERS>
+DEVICE void set_registers() {
+  constexpr int AT_ENTRY = 65536 / THREADS / 8 * 8;
+  if constexpr (THREADS > 256 && REGISTERS < AT_ENTRY) shrink_registers<REGISTERS>();
+  if constexpr (THREADS > 256 && REGISTERS > AT_ENTRY) grow_registers<REGISTERS>();
+}
+
+template <int BLOCKS, int N>
+DEVICE void pin_registers(float (&sums)[BLOCKS][N]) {
+#pragma unroll
+  for (int i = 0; i < BLOCKS * N; ++i) pin_register(sums[i / N][i % N]);
+}
+
+// Where `wgmma` finds a factor in shared memory.
+struct Descriptor {
+  u32 low, high;
+
+  // `leading` and `stride` are the PTX ISA's two byte offsets.
+  static DEVICE Descriptor of(u32 address, u32 leading, u32 stride, bool swizzled) {
+    return {(address & 0x3FFFF) >> 4 | leading >> 4 << 16, stride >> 4 | u32(swizzled) << 30};
+  }
+
+  DEVICE u64 at(int bytes) const { return u64(high) << 32 | (low + (bytes >> 4)); }
+};

@@ -1,0 +1,106 @@
+// Moves a factor's tile from anywhere in global memory, through registers, to `[outer][depth]`.
+//
+// An element's address and image coordinates are the sum of a part that depends on its outer index
+// and one that depends on its depth. A problem supplies the two parts; that is all it takes to read
+// a strided matrix, or a convolution's windows, as a plain factor.
+#pragma once
+
+#include "common/values.cuh"
+
+struct Outer {
+  const Element* data;
+  Index at[3];
+};
+
+struct Depth {
+  Index offset;
+  Index at[3];
+  bool exists;
+};
+
+constexpr int TILE_DEPTH = DEPTH_UNITS * UNIT_ELEMENTS;
+// The odd unit puts the eight rows of a matrix in different banks.
+constexpr int ROW_BYTES = (DEPTH_UNITS + 1) * sizeof(Unit);
+
+template <int OUTER, Access ACCESS>
+class TileLoader {
+  // A thread holds runs of adjacent depths.
+  static constexpr int RUN = ACCESS == Access::along_depth ? 1 : UNIT_ELEMENTS;
+  static constexpr int RUNS = TILE_DEPTH / RUN;
+  static constexpr bool OUTER_FIRST = ACCESS == Access::along_outer;
+  static constexpr int OUTER_THREADS = OUTER_FIRST
+                                           ? smaller(OUTER, THREADS / RUNS > 32 ? THREADS / RUNS : 32)
+                                           : THREADS / smaller(RUNS, THREADS);
+  static constexpr int DEPTH_THREADS = THREADS / OUTER_THREADS;
+  static constexpr int OUTER_STEPS = ceil_div(OUTER, OUTER_THREADS);
+  static constexpr int DEPTH_STEPS = ceil_div(RUNS, DEPTH_THREADS);
+  using Run = Vector<Element, RUN>;
+
+ public:
+  // `outer_of(i)` places row `i` of the tile. Rows past the factor's end repeat its last.
+  template <class OuterOf>
+  DEVICE explicit TileLoader(OuterOf outer_of) {
+#pragma unroll
+    for (int i = 0; i < OUTER_STEPS; ++i) outers_[i] = outer_of(row(i));
+  }
+
+  // `depth_of(k)` places depth `k` of the tile, and `inside` says whether a place is not padding.
+  template <class DepthOf, class Inside>
+  DEVICE void fetch(DepthOf depth_of, Inside inside) {
+    if (!has_work()) return;
+#pragma unroll
+    for (int j = 0; j < DEPTH_STEPS; ++j) {
+#pragma unroll
+      for (int e = 0; e < (ACCESS == Access::units ? 1 : RUN); ++e) {
+        const Depth depth = depth_of(run(j) * RUN + e);
+#pragma unroll
+        for (int i = 0; i < OUTER_STEPS; ++i) {
+          const bool real = depth.exists && inside(outers_[i], depth);
+          const Element* address = outers_[i].data + depth.offset;
+          if constexpr (ACCESS == Access::units) {
+            runs_[j][i] = real ? load<Unit>(address) : Unit{};
+          } else {
+            runs_[j][i].at[e] = real ? *address : Element{};
+          }
+        }
+      }
+    }
+  }
+
+  DEVICE void stash(u8* tile) const {
+    if (!has_work()) return;
+#pragma unroll
+    for (int j = 0; j < DEPTH_STEPS; ++j) {
+#pragma unroll
+      for (int i = 0; i < OUTER_STEPS; ++i) {
+        u8* address = tile + row(i) * ROW_BYTES + run(j) * sizeof(Run);
+        if constexpr (RUN > 1) {
+          store(address, to_factors(reinterpret<Unit>(runs_[j][i])));
+        } else if constexpr (SAME<Factor, tf32>) {
+          store(address, round_to_tf32(reinterpret<u32>(runs_[j][i])));
+        } else {
+          store(address, runs_[j][i]);
+        }
+      }
+    }
+  }
+
+ private:
+  static DEVICE int row(int step) {
+    const int first = OUTER_FIRST ? threadIdx.x % OUTER_THREADS : threadIdx.x / DEPTH_THREADS;
+    return first + step * OUTER_THREADS;
+  }
+
+  static DEVICE int run(int step) {
+    const int first = OUTER_FIRST ? threadIdx.x / OUTER_THREADS : threadIdx.x % DEPTH_THREADS;
+    return first + step * DEPTH_THREADS;
+  }
+
+  // A small tile has fewer runs than the block has threads.
+  static DEVICE bool has_work() {
+    return (OUTER_THREADS <= OUTER || row(0) < OUTER) && (DEPTH_THREADS <= RUNS || run(0) < RUNS);
+  }
+
+  Outer outers_[OUTER_STEPS];
+  Choose<ACCESS == Access::units, Unit, Run> runs_[DEPTH_STEPS][OUTER_STEPS];
+};
