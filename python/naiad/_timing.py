@@ -1,10 +1,11 @@
 """Clocks for the device and for the host."""
 
+import gc
 import math
 import statistics
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import cycle, islice, pairwise
 
@@ -44,6 +45,19 @@ def durations_us(runs: Sequence[Call], device: torch.device) -> list[float]:
     return [1e3 * start.elapsed_time(end) for start, end in pairwise(events)]
 
 
+@contextmanager
+def _without_collection() -> Iterator[None]:
+    """Collecting an old graph would break the capture of a new one."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_without_collection()
 def sample(calls: Sequence[Call], estimate_us: float, device: torch.device) -> Sample:
     """Repeats the calls, each as often as the others. On a GPU they become one graph.
 

@@ -1,23 +1,31 @@
 """`python -m naiad bench`: Naiad beside PyTorch's kernels, row by row."""
 
 import argparse
+import os
 import sys
-from contextlib import closing
+import time
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
 import torch
 
-from naiad.bench import cases, measure, report, results, rows, workloads
+from naiad.bench import cases, measure, models, report, results, rows, workloads
 from naiad.bench.results import Result
 from naiad.bench.worker import JobFailed, Worker
+
+_QUICK_ROW_S = 60
+_SLOW_ROW_S = 600
+# Starting a process on the GPU takes about as long as compiling for this many rows.
+_ROWS_PER_JOB = 3
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Declares the command's options."""
     passes = dict.fromkeys(name for suite in rows.SUITES.values() for name in suite.passes)
+    passes |= dict.fromkeys(row.pass_ for row in models.rows(on_gpu=True))
     group = parser.add_argument_group("which rows")
     for flag, choices, text in (
-        ("--suite", rows.SUITES, f"default: {' '.join(rows.DEFAULT_SUITES)}"),
+        ("--suite", [*rows.SUITES, "models"], f"default: {' '.join(rows.DEFAULT_SUITES)}"),
         ("--math", rows.MATHS, "default: each suite's usual kinds"),
         ("--layout", rows.LAYOUTS, "crsk is NCHW data through conv_fprop, bprop and wgrad"),
         ("--pass", passes, "default: all"),
@@ -40,9 +48,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="+",
         default=cases.PEERS,
         choices=[*cases.PEERS, "none"],
-        help="default: all",
+        help="default: all; `--peer cudnn cublas eager` skips those that take long to compile",
     )
-    group.add_argument("--untuned", action="store_true", help="run Naiad's heuristic choice")
+    group.add_argument(
+        "--untuned", action="store_true", help="run only Naiad's heuristic choice, with no tuning"
+    )
     group.add_argument(
         "--candidates", action="store_true", help="also check and time each of Naiad's candidates"
     )
@@ -50,7 +60,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--seconds", type=float, help="of timing for each row; default: 0.1 on a GPU, 1 on a CPU"
     )
     group.add_argument(
-        "--timeout", type=float, default=600, help="seconds until a row is given up; default: 600"
+        "--timeout",
+        type=float,
+        help=f"seconds until a row is given up; default: {_QUICK_ROW_S} on a GPU, and "
+        f"{_SLOW_ROW_S} for a CPU, whole models and compiled peers",
+    )
+    group.add_argument(
+        "--jobs",
+        type=int,
+        default=min(len(os.sched_getaffinity(0)), 16),
+        help="processes that compile GPU kernels ahead; with 1, first_call_s includes compiling",
     )
 
     group = parser.add_argument_group("results")
@@ -83,22 +102,53 @@ def _find_device(name: str | None) -> tuple[torch.device, str]:
 def _select(args: argparse.Namespace, on_gpu: bool) -> list[rows.Row]:
     filters = rows.Filters(args.suite, args.name, args.math, args.layout, vars(args)["pass"])
     selected = rows.select(workloads.load(args.workloads), filters, on_gpu)
+    if "models" in args.suite:
+        selected += filter(filters.admit, models.rows(on_gpu))
     if not selected:
         raise ValueError("no row passes the filters; --list shows the rows")
     return selected
 
 
+def _timeout_s(args: argparse.Namespace, row: rows.Row, device: torch.device) -> float:
+    slow = device.type == "cpu" or row.suite in ("models", "gated_proj")
+    return args.timeout or (_SLOW_ROW_S if slow else _QUICK_ROW_S)
+
+
+def _compile_ahead(
+    args: argparse.Namespace, selected: list[rows.Row], options: measure.Options
+) -> None:
+    """Fills the disk cache on all cores. Rows must be timed alone, but need not compile alone."""
+    operators = [row for row in selected if row.shape]
+    jobs = min(args.jobs, len(operators) // _ROWS_PER_JOB)
+    if jobs < 2:
+        return
+    start = time.monotonic()
+    deadline = start + 2 * (args.timeout or _QUICK_ROW_S)
+    with ExitStack() as stack:
+        workers = [stack.enter_context(closing(Worker())) for _ in range(jobs)]
+        for index, worker in enumerate(workers):
+            worker.start(measure.compile_kernels, operators[index::jobs], options)
+        for worker in workers:
+            # A row that failed here fails again when it is measured, and is reported then.
+            with suppress(JobFailed):
+                worker.wait(max(deadline - time.monotonic(), 0))
+    print(f"Compiled in {jobs} processes in {time.monotonic() - start:.0f} s", flush=True)
+
+
 def _measure_all(args: argparse.Namespace, worker: Worker) -> list[Result]:
-    device, device_name = worker.call(_find_device, args.device)
+    device, device_name = worker.call(_SLOW_ROW_S, _find_device, args.device)
     selected = _select(args, on_gpu=device.type == "cuda")
     results.prepare(args.output)
     seconds = args.seconds or (0.1 if device.type == "cuda" else 1.0)
     options = measure.Options(device, not args.untuned, seconds, args.peer, args.candidates)
     print(f"{len(selected)} rows on {device_name}, torch {torch.__version__}", flush=True)
+    if device.type == "cuda":
+        _compile_ahead(args, selected, options)
     measured = []
     for row in selected:
         try:
-            result = worker.call(measure.measure, row, options)
+            job = models.measure if row.suite == "models" else measure.measure
+            result = worker.call(_timeout_s(args, row, device), job, row, options)
         except JobFailed as failure:
             result = Result.of(row, device_name, options.tuned)
             result.failure = str(failure)
@@ -139,7 +189,7 @@ def run(args: argparse.Namespace) -> int:
             for row in _select(args, on_gpu):
                 print(f"{row.suite:<16}{row}")
             return 0
-        with closing(Worker(args.timeout)) as worker:
+        with closing(Worker()) as worker:
             shown = _merge(args.merge, args.output) if args.merge else _measure_all(args, worker)
         print(f"\n{report.means(shown)}\n", flush=True)
         _publish(args.output, not args.no_chart)

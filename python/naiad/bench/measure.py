@@ -5,8 +5,8 @@ import math
 import sys
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, contextmanager, suppress
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
@@ -67,8 +67,33 @@ def choosing(search: bool, candidate: int | None = None) -> Iterator[None]:
 
 
 @cache
-def _stream(device: torch.device) -> torch.cuda.Stream | None:
-    return torch.cuda.Stream(device) if device.type == "cuda" else None
+def _stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
+
+
+@contextmanager
+def session(device: torch.device, conv_tf32: bool, matmul_tf32: bool) -> Iterator[None]:
+    """Sets the process up for one row. A GPU gets a stream on which graphs can be captured."""
+    torch.manual_seed(0)
+    if device.type == "cpu":
+        yield
+        return
+    torch.backends.cudnn.allow_tf32, torch.backends.cuda.matmul.allow_tf32 = conv_tf32, matmul_tf32
+    torch.cuda.set_device(device)
+    # Graphs' pools are not reused, and cannot be freed while another graph is being captured.
+    torch.cuda.empty_cache()
+    with torch.cuda.stream(_stream(device)):
+        yield
+
+
+@contextmanager
+def without_cudnn() -> Iterator[None]:
+    """For references: PyTorch's own float64 convolution needs no search."""
+    torch.backends.cudnn.enabled = False
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.enabled = True
 
 
 def _tensors(result: Tensor | Sequence[Tensor]) -> list[Tensor]:
@@ -77,14 +102,12 @@ def _tensors(result: Tensor | Sequence[Tensor]) -> list[Tensor]:
 
 def _reference(case: cases.Case, inputs: Sequence[Tensor]) -> list[Tensor]:
     plain = next(iter(case.peers.values()))
-    torch.backends.cudnn.enabled = False
-    try:
+    with without_cudnn():
         return _tensors(plain(*(tensor.double() for tensor in inputs))())
-    finally:
-        torch.backends.cudnn.enabled = True
 
 
-def _error(results: Sequence[Tensor], references: Sequence[Tensor]) -> float:
+def relative_error(results: Sequence[Tensor], references: Sequence[Tensor]) -> float:
+    """The norm of the error over the norm of the reference, for the worst of the results."""
     errors = []
     for result, reference in zip(results, references, strict=True):
         if result.shape != reference.shape:
@@ -115,7 +138,16 @@ class _Bench:
         self.sets = _input_sets(self.case, row, device)
         self.reference = _reference(self.case, self.sets[0])
 
-    def prepare(self, bind: cases.Binder) -> _Trial:
+    def prepare(self, bind: cases.Binder, search: bool, candidate: int | None) -> _Trial:
+        with choosing(search, candidate):
+            trial = self._prepare(bind)
+        if self.device.type == "cuda":
+            return trial
+        # With no graph to hold the choice of kernel, each sample must make it again.
+        run = choosing(search, candidate)(trial.sample.run)
+        return replace(trial, sample=timing.Sample(run, trial.sample.calls))
+
+    def _prepare(self, bind: cases.Binder) -> _Trial:
         calls = [bind(*inputs) for inputs in self.sets]
         start = time.perf_counter()
         # The allocator hands the same memory to the next call, which must write all of it.
@@ -126,7 +158,7 @@ class _Bench:
         results = _tensors(calls[0]())
         if bind is self.case.naiad:
             results = [self.case.to_torch_order(result) for result in results]
-        error = _error(results, self.reference)
+        error = relative_error(results, self.reference)
         del results
         (estimate,) = timing.durations_us(calls[-1:], self.device)
         host = timing.host_us(calls[0], estimate) if self.device.type == "cuda" else None
@@ -138,69 +170,78 @@ def _compact(config: Any) -> str:
     return json.dumps(config, separators=(",", ":"))
 
 
+def _row_session(row: Row, options: Options) -> AbstractContextManager[None]:
+    tf32 = row.math == "tf32"
+    return session(options.device, conv_tf32=tf32, matmul_tf32=tf32)
+
+
+def compile_kernels(rows: Sequence[Row], options: Options) -> None:
+    """Runs each kernel that measuring these rows will need, and times nothing."""
+    for row in rows:
+        with suppress(RuntimeError), _row_session(row, options):
+            case = cases.build(row, options.device)
+            with choosing(False, 0):
+                call = case.naiad(*case.draw())
+                call()
+            count = len(control("last")["candidates"]) if options.tuned else 1
+            for candidate in range(1, count):
+                with suppress(RuntimeError), choosing(False, candidate):
+                    call()
+
+
 def measure(row: Row, options: Options) -> Result:
     """Raises if Naiad fails. A peer or a candidate that fails is left out, and says so."""
-    torch.manual_seed(0)
-    if options.device.type == "cpu":
-        return _measure(row, options)
-    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = row.math == "tf32"
-    torch.cuda.set_device(options.device)
-    # Graphs' pools are not reused, and cannot be freed while another graph is being captured.
-    torch.cuda.empty_cache()
-    with torch.cuda.stream(_stream(options.device)):
+    with _row_session(row, options):
         return _measure(row, options)
 
 
 def _measure(row: Row, options: Options) -> Result:
     bench = _Bench(row, options.device)
-    with choosing(options.tuned, None if options.tuned else 0):
-        trials = {"naiad": bench.prepare(bench.case.naiad)}
-        last = control("last")
+    trials = {"naiad": bench.prepare(bench.case.naiad, options.tuned, None if options.tuned else 0)}
+    last = control("last")
 
     def enter(name: str, bind: cases.Binder, candidate: int | None) -> None:
         try:
-            with choosing(candidate is None, candidate):
-                trials[name] = bench.prepare(bind)
+            trials[name] = bench.prepare(bind, candidate is None, candidate)
         except Exception as error:
             print(f"{row} {name} left out: {one_line(error)}", file=sys.stderr)
 
     for name, bind in bench.case.peers.items():
         if name in options.peers:
             enter(name, bind, None)
-    listed = options.candidates and row.suite != "gated_mlp"
-    configs = {f"candidate {i}": config for i, config in enumerate(last["candidates"]) if listed}
-    for index, name in enumerate(configs):
+    # A training step runs several problems, each with its own candidates.
+    single = row.suite != "gated_mlp"
+    configs = last["candidates"] if options.candidates and single else []
+    tuning_mattered = options.tuned and not (single and last["config"] == last["candidates"][0])
+    forced = [f"candidate {index}" for index in range(max(len(configs), tuning_mattered))]
+    for index, name in enumerate(forced):
         enter(name, bench.case.naiad, index)
 
     samples = {name: trial.sample for name, trial in trials.items()}
-    if options.device.type == "cpu":
-        # With no graph to hold the choice of kernel, each sample must make it again.
-        forced = {name: i for i, name in enumerate(configs)} | ({} if options.tuned else {"naiad": 0})
-        for name in forced.keys() & samples.keys():
-            run = choosing(False, forced[name])(samples[name].run)
-            samples[name] = timing.Sample(run, samples[name].calls)
     times = timing.interleaved_us(samples, options.seconds, options.device)
 
     result = Result.of(row, device_name(options.device), options.tuned)
     ours = trials["naiad"]
     result.naiad_us, result.error, result.naiad_host_us = times["naiad"], ours.error, ours.host_us
+    if options.tuned:
+        result.untuned_us = times.get("candidate 0" if tuning_mattered else "naiad")
     result.first_call_s, result.config = ours.first_call_s, _compact(last["config"])
     result.floor_us = row.h100_floor_us() if "H100" in result.device else None
     if peers := {name: times[name] for name in bench.case.peers if name in times}:
         best = trials[result.set_peers(peers)]
         result.peer_error, result.peer_host_us = best.error, best.host_us
+        result.peer_first_call_s = best.first_call_s
     if configs:
         result.candidates = _compact(
             [
                 {"config": config, "us": round(times[name], 2), "error": trials[name].error}
-                for name, config in configs.items()
+                for name, config in zip(forced, configs, strict=True)
                 if name in times
             ]
         )
     # A gradient through an activation is allowed three times the error.
-    tolerance = MATHS[row.math].tolerance * (3 if row.suite == "gated_mlp" else 1)
-    wrong = [name for name in ("naiad", *configs) if name in trials]
-    if wrong := [name for name in wrong if not trials[name].error <= tolerance]:
-        errors = ", ".join(f"{name} {trials[name].error:.1e}" for name in wrong)
-        result.failure = f"error above {tolerance:.0e}: {errors}"
+    tolerance = MATHS[row.math].tolerance * (1 if single else 3)
+    errors = {name: trials[name].error for name in ("naiad", *forced) if name in trials}
+    if wrong := [f"{name} {error:.1e}" for name, error in errors.items() if not error <= tolerance]:
+        result.failure = f"error above {tolerance:.0e}: {', '.join(wrong)}"
     return result

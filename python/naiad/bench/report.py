@@ -37,11 +37,9 @@ def _table(header: Sequence[str], lines: Iterable[Sequence[str]]) -> str:
     return "\n".join(f"| {' | '.join(cells)} |" for cells in (header, rule, *lines))
 
 
-def _host_ratio(results: Iterable[Result]) -> float | None:
-    ratios = [
-        r.naiad_host_us / r.peer_host_us for r in results if r.naiad_host_us and r.peer_host_us
-    ]
-    return statistics.geometric_mean(ratios) if ratios else None
+def _mean_ratio(pairs: Iterable[tuple[float | None, float | None]]) -> str:
+    ratios = [above / below for above, below in pairs if above and below]
+    return f"{statistics.geometric_mean(ratios):.2f}" if ratios else ""
 
 
 def means(results: Iterable[Result]) -> str:
@@ -57,20 +55,35 @@ def means(results: Iterable[Result]) -> str:
             failed = sum(bool(result.failure) for result in group)
             rows = f"{len(group)} ({failed} failed)" if failed else str(len(group))
             suite = group[0].suite + ("" if group[0].tuning == "tuned" else ", untuned")
-            lines.append([suite, mode, rows, mean, worst, _figure(_host_ratio(group), ".2f")])
-    return _table(["Suite", "Mode", "Rows", "Speed-up", "Worst", "Host time / peer's"], lines)
+            untuned = _mean_ratio((r.untuned_us, r.naiad_us) for r in group)
+            host = _mean_ratio((r.naiad_host_us, r.peer_host_us) for r in group)
+            lines.append([suite, mode, rows, mean, worst, untuned, host])
+    header = ["Suite", "Mode", "Rows", "Speed-up", "Worst", "Untuned / tuned", "Host / peer's"]
+    return _table(header, lines)
 
 
-def _details(result: Result) -> list[str]:
-    return [
-        result.name,
-        _mode(result),
-        _figure(result.naiad_us, ".1f"),
-        result.peers,
-        "failed" if result.failure else _figure(result.speedup, ".2f"),
-        _figure(result.floor_us, ".1f"),
-        _figure(result.error, ".1e"),
-    ]
+def _cells(result: Result) -> dict[str, str]:
+    whole = result.suite == "models"
+    return {
+        "Shape": result.name,
+        "Mode": _mode(result),
+        "Naiad, µs": _figure(result.naiad_us, ".1f"),
+        "Untuned, µs": _figure(result.untuned_us, ".1f"),
+        "Peers, µs": result.peers,
+        "Speed-up": "failed" if result.failure else _figure(result.speedup, ".2f"),
+        "Floor, µs": _figure(result.floor_us, ".1f"),
+        "Error": _figure(result.error, ".1e"),
+        "Peak memory / peer's": _figure(result.memory_ratio, ".3f"),
+        "First step, s": _figure(result.first_call_s if whole else None, ".1f"),
+        "Peer's first step, s": _figure(result.peer_first_call_s if whole else None, ".1f"),
+    }
+
+
+def _details(section: Iterable[Result]) -> str:
+    """A line for each result, without the columns that none of them has."""
+    lines = [_cells(result) for result in section]
+    header = [title for title in lines[0] if any(line[title] for line in lines)]
+    return _table(header, ([line[title] for title in header] for line in lines))
 
 
 def markdown(results: Sequence[Result]) -> str:
@@ -78,9 +91,8 @@ def markdown(results: Sequence[Result]) -> str:
     parts = ["# Benchmark results"]
     for device, group in _grouped(results, lambda result: result.device).items():
         parts += [f"## Geometric means, {device}", means(group)]
-    header = ["Shape", "Mode", "Naiad, µs", "Peers, µs", "Speed-up", "Floor, µs", "Error"]
     for title, section in _grouped(results, _section).items():
-        parts += [f"## {title}", _table(header, map(_details, section))]
+        parts += [f"## {title}", _details(section)]
     return "\n\n".join(parts) + "\n"
 
 

@@ -30,6 +30,7 @@ class Result:
     tuning: str
     floor_us: float | None = None
     naiad_us: float | None = None
+    untuned_us: float | None = None
     best_peer_us: float | None = None
     speedup: float | None = None
     peers: str = ""
@@ -69,9 +70,11 @@ class Result:
                 ("{:7.1f}us", self.naiad_us),
                 ("peer {:7.1f}", self.best_peer_us),
                 ("{:5.2f}x", self.speedup),
+                ("untuned {:.1f}", self.untuned_us),
                 ("floor {:.1f}", self.floor_us),
                 ("err {:.0e}", self.error),
                 ("memory {:.3f}x", self.memory_ratio),
+                ("first step {:.1f}s", self.first_call_s if self.suite == "models" else None),
                 ("FAILED {}", self.failure or None),
             )
             if value is not None

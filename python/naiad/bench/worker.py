@@ -3,6 +3,7 @@
 import multiprocessing
 import signal
 from collections.abc import Callable
+from contextlib import suppress
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 from typing import Any, TypeVar
@@ -37,34 +38,44 @@ def _serve(connection: Connection, parent_end: Connection) -> None:
         except EOFError:
             return
         try:
-            connection.send((job(*arguments), None, True))
+            value, failure = job(*arguments), None
         except Exception as error:
-            connection.send((None, one_line(error), _gpu_is_usable()))
+            value, failure = None, one_line(error)
+        connection.send((value, failure, _gpu_is_usable()))
 
 
 class Worker:
     """A forked child, replaced when it is lost. The parent must never start CUDA itself."""
 
-    def __init__(self, timeout_s: float) -> None:
-        self._timeout_s = timeout_s
+    def __init__(self) -> None:
         self._child: tuple[BaseProcess, Connection] | None = None
 
-    def call(self, job: Callable[..., T], *arguments: Any) -> T:
+    def call(self, timeout_s: float, job: Callable[..., T], *arguments: Any) -> T:
         """Returns `job(*arguments)`, or raises `JobFailed`."""
+        self.start(job, *arguments)
+        return self.wait(timeout_s)
+
+    def start(self, job: Callable[..., object], *arguments: Any) -> None:
+        """Hands a job over without waiting for it."""
         if self._child is None:
             ours, theirs = multiprocessing.Pipe()
-            started = multiprocessing.get_context("fork").Process(
+            process = multiprocessing.get_context("fork").Process(
                 target=_serve, args=(theirs, ours)
             )
-            started.start()
+            process.start()
             theirs.close()
-            self._child = (started, ours)
+            self._child = (process, ours)
+        with suppress(ConnectionError):  # `wait` reports a child that has died.
+            self._child[1].send((job, arguments))
+
+    def wait(self, timeout_s: float) -> Any:
+        """Returns the started job's value, or raises `JobFailed`."""
+        assert self._child is not None
         process, connection = self._child
         try:
-            connection.send((job, arguments))
-            if not connection.poll(self._timeout_s):
+            if not connection.poll(timeout_s):
                 self.close()
-                raise JobFailed(f"no result after {self._timeout_s:g} s")
+                raise JobFailed(f"no result after {timeout_s:g} s")
             value, failure, usable = connection.recv()
         except (EOFError, ConnectionError):
             self.close()

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -112,7 +113,7 @@ class Product:
 
 Shape = Conv | Product
 
-_READERS = {
+_READERS: dict[str, Callable[[dict], Shape]] = {
     "conv": lambda entry: Conv(**entry),
     "conv_general": lambda entry: Conv(**entry),
     "linear": lambda entry: Product(**entry, weights=1),
