@@ -1,0 +1,140 @@
+//! The cases: a list that reaches each family's paths and edges, and a seeded draw.
+
+use fastrand::Rng;
+
+const PASSES: &str = "forward|input_grad|weight_grad";
+
+const CONVOLUTIONS: &[&str] = &[
+    // Wide filters at stride 1, ragged in every dimension.
+    "bf16|tf32 nchw|nhwc batch=3 in=40 out=72 size=13x11 filter=3 pad=1 bias relu",
+    "f16 batch=2 in=64 out=136 size=8x16 filter=3 pad=1 weight=transposed varying",
+    "bf16 batch=2 in=33 out=35 size=9x14 filter=5x2 pad=1x2 input=shifted output=shifted",
+    // Pointwise.
+    "bf16 nchw|nhwc batch=3 in=72 out=80 size=12x12 bias gelu",
+    "tf32 batch=5 in=36 out=70 size=7x7",
+    // Strided, with pixels that no tap reaches.
+    "bf16 nchw|nhwc batch=2 in=32 out=48 size=15x18 filter=3 stride=2 pad=1",
+    "tf32 batch=2 in=24 out=40 size=11x13 stride=3",
+    "f16 batch=2 in=16 out=24 size=12x9 filter=2 stride=2 dilation=2 varying",
+    // Few channels.
+    "bf16|tf32 batch=2 in=3 out=40 size=30x28 filter=7 stride=2 pad=3 bias",
+    "bf16 batch=2 in=3 out=48 size=32x48 filter=16 stride=16",
+    "tf32 batch=5 in=1 out=6 size=32x32 filter=5 bias relu",
+    "bf16 batch=5 in=6 out=16 size=14x14 filter=5 bias",
+    // Groups and depthwise.
+    "bf16 nchw|nhwc batch=2 groups=3 in=8 out=16 size=9x10 filter=3 pad=1 bias",
+    "bf16 nchw|nhwc batch=3 groups=24 size=14x14 filter=7 pad=3 bias silu",
+    "f32 nchw|nhwc batch=2 groups=12 size=21x24 filter=3 stride=2 pad=1 varying",
+    "f16 batch=2 groups=5 out=2 size=300 filter=4 pad=3 input=shifted",
+    // One and three dimensions.
+    "bf16 batch=2 in=40 out=48 size=301 filter=3 pad=4 dilation=4 bias gelu_tanh",
+    "tf32 batch=2 in=16 out=24 size=5x6x7 filter=3 stride=1x2x1 pad=1",
+    // No tensor cores, odd views, and an older GPU.
+    "f32|f64 batch=2 in=10 out=19 size=9x7 filter=3x2 pad=1 bias silu deterministic",
+    "bf16 batch=2 in=20 out=33 size=6x7 filter=3 pad=3 input=stepped weight=padded output=broadcast",
+    "f16 batch=2 in=32 out=32 size=6x8 filter=3 pad=1 input=far output=far",
+    "tf32 batch=2 in=24 out=40 size=9x9 filter=3 pad=1 sm=89",
+    // Too few tiles for the GPU, so sums are split.
+    "bf16 batch=4 in=136 out=40 size=7x7 filter=3 pad=1 bias relu multiprocessors=132",
+];
+
+const PRODUCTS: &[&str] = &[
+    "linear|gated bf16|tf32 rows=300 columns=328 depth=200 bias up_bias silu",
+    "linear|gated f16 rows=130 columns=203 depth=77 bias gelu saves",
+    "gated bf16 rows=140 columns=136 depth=136 up_bias relu saves weight=padded",
+    // Few rows.
+    "linear|gated bf16 rows=1|5 columns=203 depth=1096 bias silu",
+    "gated f32 rows=3 columns=70 depth=333 gelu_tanh saves",
+    "linear|gated bf16 rows=40 columns=360 depth=520 silu",
+    // The products of a backward pass.
+    "linear bf16|tf32 rows=200 columns=136 depth=168 input=first|transposed weight=transposed",
+    "linear f16 rows=67 columns=131 depth=99 input=transposed",
+    // Views.
+    "gated bf16 rows=70 columns=72 depth=128 input=shifted up=transposed",
+    "linear bf16 rows=66 columns=72 depth=33 input=padded|broadcast weight=shifted,stepped",
+    "linear bf16 rows=2|70 columns=72 depth=64 input=far weight=far",
+    "linear|gated f32|f64 rows=75 columns=83 depth=61 bias silu deterministic",
+    "linear f16 rows=1 columns=1 depth=1 bias",
+    "gated bf16 rows=150 columns=100 depth=96 silu sm=80",
+    "linear|gated bf16 rows=72 columns=136 depth=2056 bias silu saves multiprocessors=132",
+];
+
+pub fn listed() -> Vec<String> {
+    let convolutions = CONVOLUTIONS.iter().map(|case| format!("{PASSES} {case}"));
+    convolutions.chain(PRODUCTS.iter().map(|&case| case.to_owned())).collect()
+}
+
+pub fn drawn(seed: u64, count: usize) -> Vec<String> {
+    let mut draw = Draw(Rng::with_seed(seed));
+    (0..count).map(|i| if i % 3 == 2 { draw.product() } else { draw.convolution() }).collect()
+}
+
+struct Draw(Rng);
+
+impl Draw {
+    /// Picks one alternative of each word, and leaves out the empty ones.
+    fn pick(&mut self, pattern: &str) -> String {
+        let words = pattern.split_whitespace().filter_map(|word| {
+            self.0.choice(word.split('|').collect::<Vec<_>>()).filter(|word| !word.is_empty())
+        });
+        words.collect::<Vec<_>>().join(" ")
+    }
+
+    /// Half are multiples of 8, which the fastest paths ask for.
+    fn extent(&mut self, most: usize) -> usize {
+        let extent = self.0.usize(1..=most);
+        if self.0.bool() { extent.next_multiple_of(8) } else { extent }
+    }
+
+    fn switches(&mut self, tensors: &[&str]) -> String {
+        let mut pattern = "bf16|bf16|f16|tf32|tf32|f32|f64 bias| relu|silu|gelu|gelu_tanh|| \
+            varying|| sm=80|sm=89|||||| multiprocessors=2|multiprocessors=132||"
+            .to_owned();
+        for tensor in tensors {
+            let layout = self.pick("shifted|padded|stepped|broadcast|transposed|last");
+            pattern += &format!(" {tensor}={layout}||||");
+        }
+        self.pick(&pattern)
+    }
+
+    fn convolution(&mut self) -> String {
+        let (groups, inputs, outputs) = match self.0.usize(0..6) {
+            0 => (self.extent(40), 1, 1),
+            1 => (self.0.usize(2..5), self.extent(12), self.extent(20)),
+            2 => (1, self.0.usize(1..8), self.extent(40)),
+            _ => (1, self.extent(72), self.extent(140)),
+        };
+        let (rank, most) = [(1, 200), (2, 20), (2, 20), (2, 20), (3, 6)][self.0.usize(0..5)];
+        let axes: Vec<_> = (0..rank).map(|_| self.axis(most)).collect();
+        let [size, filter, stride, pad, dilation] = std::array::from_fn(|field| {
+            axes.iter().map(|axis| axis[field].to_string()).collect::<Vec<_>>().join("x")
+        });
+        format!(
+            "{} batch={} groups={groups} in={inputs} out={outputs} size={size} filter={filter} \
+             stride={stride} pad={pad} dilation={dilation} {}",
+            self.pick(&format!("{PASSES} nchw|nhwc")),
+            self.0.usize(1..5),
+            self.switches(&["input", "weight", "output"]),
+        )
+    }
+
+    fn axis(&mut self, most: usize) -> [usize; 5] {
+        let [filter, stride, dilation] =
+            [[1, 2, 3, 3, 3, 5], [1, 1, 1, 1, 2, 3], [1, 1, 1, 1, 1, 2]]
+                .map(|choices| choices[self.0.usize(0..6)]);
+        let pad = if self.0.bool() { filter / 2 } else { self.0.usize(0..=filter) };
+        let least = ((filter - 1) * dilation + 1).saturating_sub(2 * pad);
+        [self.extent(most).max(least), filter, stride, pad, dilation]
+    }
+
+    fn product(&mut self) -> String {
+        let rows = if self.0.bool() { self.0.usize(1..20) } else { self.extent(300) };
+        format!(
+            "{} rows={rows} columns={} depth={} {}",
+            self.pick("linear|gated up_bias| saves||"),
+            self.extent(300),
+            self.extent(400),
+            self.switches(&["input", "weight"]),
+        )
+    }
+}

@@ -1,0 +1,7 @@
+// Stands in for kernels/ptx/grid.cuh.
+#pragma once
+
+#include "common/types.cuh"
+
+void await_prior_grid();
+inline void release_next_grid() {}

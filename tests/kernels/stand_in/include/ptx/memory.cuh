@@ -1,0 +1,14 @@
+// Stands in for kernels/ptx/memory.cuh.
+#pragma once
+
+#include "common/types.cuh"
+
+u8* shared_memory();
+inline u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
+inline Unit load_streaming(const void* address) { return *static_cast<const Unit*>(address); }
+inline void prefetch_to_l2(const void*) {}
+Unit load_matrices(u32 row_address);
+Unit load_matrices_transposed(u32 row_address);
+#if __CUDA_ARCH__ >= 900
+void store_matrices_transposed(u32 row_address, const Unit& unit);
+#endif
