@@ -22,6 +22,9 @@ static_assert(STAGES * STAGE_BYTES + CONSUMERS * 4 * STORE_SLOTS * SLOT_BYTES + 
                   SHARED_BYTES,
               "the stages and the stores' slots must fit");
 
+// `p.maps` has the input, each weight and then, if TMA stores them, the result and saved products.
+constexpr int INPUT_MAP = 0, WEIGHT_MAP = 1, RESULT_MAP = 1 + PRODUCTS;
+
 struct Tile {
   Index row, column, split;
   Index begin, end;  // Of the depth.
@@ -70,10 +73,11 @@ DEVICE void produce(const Params& p) {
 #pragma unroll
       for (int n = 0; n < PRODUCTS; ++n) {
         load_factor<TILE_COLUMNS, WEIGHT_BOX, WEIGHT_TRANSPOSED, SHARES_WEIGHT>(
-            stage + INPUT_BYTES + n * WEIGHT_BYTES, n == 0 ? p.weight_map : p.up_weight_map,
-            tile.column, depth, ring.full(), n * TILE_COLUMNS / WEIGHT_BOX);
+            stage + INPUT_BYTES + n * WEIGHT_BYTES, p.maps[WEIGHT_MAP + n], tile.column, depth,
+            ring.full(), n * TILE_COLUMNS / WEIGHT_BOX);
       }
-      load_factor<TILE_ROWS, INPUT_BOX, INPUT_TRANSPOSED, SHARES_INPUT>(stage, p.input_map, tile.row, depth, ring.full(), 0);
+      load_factor<TILE_ROWS, INPUT_BOX, INPUT_TRANSPOSED, SHARES_INPUT>(
+          stage, p.maps[INPUT_MAP], tile.row, depth, ring.full(), 0);
     }
   }
   // The other block's consumers still arrive at this block's barriers, so it must outlast them.
@@ -129,20 +133,21 @@ DEVICE void store_tile(const Params& p, RowStore& out, Sums& sums, const Tile& t
 #pragma unroll
   for (int block = 0; block < ROW_BLOCKS; ++block, row += 64) {
     if (row >= p.rows || tile.column >= p.columns) break;
-    const auto put = [&](void* matrix, const TensorMap& map, auto value_of) {
-      out.put<TILE_COLUMNS>(static_cast<Stored*>(matrix), map, row, tile.column, value_of);
+    const auto put = [&](void* matrix, int map, auto value_of) {
+      out.put<TILE_COLUMNS>(static_cast<Stored*>(matrix), p.maps[STORES_BY_TMA ? map : 0], row,
+                            tile.column, value_of);
     };
 #pragma unroll
     for (int n = 0; n < PRODUCTS; ++n) {
       const auto product = [&](int i) { return sums[block][n * TILE_COLUMNS / 2 + i]; };
       if (SPLIT) {
-        put(p.partials + (tile.split * PRODUCTS + n) * p.elements, p.result_map, product);
+        put(p.partials + (tile.split * PRODUCTS + n) * p.elements, 0, product);
       } else if (SAVES_PRODUCTS) {
-        put(saved_product(p, n), n == 0 ? p.pre_activation_map : p.up_map, product);
+        put(saved_product(p, n), RESULT_MAP + 1 + n, product);
       }
     }
     if (SPLIT) continue;
-    put(p.result, p.result_map, [&](int i) {
+    put(p.result, RESULT_MAP, [&](int i) {
       float products[PRODUCTS];
 #pragma unroll
       for (int n = 0; n < PRODUCTS; ++n) products[n] = sums[block][n * TILE_COLUMNS / 2 + i];
@@ -189,9 +194,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
     KERNEL_NAME(const __grid_constant__ Params p) {
   const int warp = uniform_warp_index();
   if (threadIdx.x == 0) {
-    prefetch_tensor_map(p.input_map);
-    prefetch_tensor_map(p.weight_map);
-    if (GATED) prefetch_tensor_map(p.up_weight_map);
+    for (const TensorMap& map : p.maps) prefetch_tensor_map(map);
     Turns::init();
     Ring::init(1, 4 * SHARERS * CLUSTER);
   }

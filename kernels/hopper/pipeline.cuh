@@ -9,7 +9,7 @@
 constexpr int WARPGROUP = 128;
 
 // The barriers take the end of shared memory.
-constexpr int BARRIER_BYTES = 256;
+constexpr int BARRIER_BYTES = 512;
 static_assert((2 * STAGES + 2) * 8 <= BARRIER_BYTES, "too many stages for their barriers");
 
 DEVICE u32 barrier_address(int index) {

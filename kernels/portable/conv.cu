@@ -37,8 +37,8 @@ DEVICE Tap tap_of(const Params& p, Index index) {
 }
 
 // The offset of `[outer, channel, at...]` in the tensor whose strides are `strides(0..5)`.
-#define OFFSET(strides, outer, channel, at)                                            \
-  ((outer) * p.strides(0) + (channel) * p.strides(1) + (at)[0] * p.strides(2) +        \
+#define OFFSET(strides, outer, channel, at)                                     \
+  ((outer) * p.strides(0) + (channel) * p.strides(1) + (at)[0] * p.strides(2) + \
    (at)[1] * p.strides(3) + (at)[2] * p.strides(4))
 
 // The parts that the forward pass and the weight gradient share: windows of the input.
@@ -76,7 +76,8 @@ struct InputWindows {
     bool inside = true;
 #pragma unroll
     for (int axis = 0; axis < 3; ++axis) {
-      if (p.padding(axis) > 0) inside &= within(outer.at[axis] + depth.at[axis], p.input_size(axis));
+      if (p.padding(axis) > 0)
+        inside &= within(outer.at[axis] + depth.at[axis], p.input_size(axis));
     }
     return inside;
   }
@@ -194,7 +195,8 @@ struct InputGrad {
   DEVICE Index channel(Index, Index) const { return 0; }
 };
 
-extern "C" __global__ void __launch_bounds__(THREADS) KERNEL_NAME(const __grid_constant__ Params p) {
+extern "C" __global__ void __launch_bounds__(THREADS)
+    KERNEL_NAME(const __grid_constant__ Params p) {
   using Gradient = Choose<PASS == Pass::input_grad, InputGrad, WeightGrad>;
   run_tiled_product<Choose<PASS == Pass::forward, Forward, Gradient>>(p);
 }

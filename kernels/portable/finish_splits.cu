@@ -5,7 +5,8 @@
 #include "common/split_sums.cuh"
 #include "ptx/grid.cuh"
 
-extern "C" __global__ void __launch_bounds__(THREADS) KERNEL_NAME(const __grid_constant__ Params p) {
+extern "C" __global__ void __launch_bounds__(THREADS)
+    KERNEL_NAME(const __grid_constant__ Params p) {
   await_prior_grid();
   release_next_grid();
 

@@ -22,6 +22,7 @@ struct Matmul {
   DEVICE Index channel(Index, Index column) const { return column; }
 };
 
-extern "C" __global__ void __launch_bounds__(THREADS) KERNEL_NAME(const __grid_constant__ Params p) {
+extern "C" __global__ void __launch_bounds__(THREADS)
+    KERNEL_NAME(const __grid_constant__ Params p) {
   run_tiled_product<Matmul>(p);
 }

@@ -74,7 +74,8 @@ DEVICE void add_across_warp(const Sum (&sums)[COUNT], Sum* totals) {
   }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS) KERNEL_NAME(const __grid_constant__ Params p) {
+extern "C" __global__ void __launch_bounds__(THREADS)
+    KERNEL_NAME(const __grid_constant__ Params p) {
   const int team = threadIdx.x / TEAM_THREADS, member = threadIdx.x % TEAM_THREADS;
   Index block = blockIdx.x;
   const Index first_row = take_digit(block, p.row_tiles) * ROWS;

@@ -28,9 +28,9 @@ class TileLoader {
   static constexpr int RUN = ACCESS == Access::along_depth ? 1 : UNIT_ELEMENTS;
   static constexpr int RUNS = TILE_DEPTH / RUN;
   static constexpr bool OUTER_FIRST = ACCESS == Access::along_outer;
-  static constexpr int OUTER_THREADS = OUTER_FIRST
-                                           ? smaller(OUTER, THREADS / RUNS > 32 ? THREADS / RUNS : 32)
-                                           : THREADS / smaller(RUNS, THREADS);
+  static constexpr int OUTER_THREADS =
+      OUTER_FIRST ? smaller(OUTER, THREADS / RUNS > 32 ? THREADS / RUNS : 32)
+                  : THREADS / smaller(RUNS, THREADS);
   static constexpr int DEPTH_THREADS = THREADS / OUTER_THREADS;
   static constexpr int OUTER_STEPS = ceil_div(OUTER, OUTER_THREADS);
   static constexpr int DEPTH_STEPS = ceil_div(RUNS, DEPTH_THREADS);

@@ -176,6 +176,12 @@ impl LaunchBuilder {
         self
     }
 
+    /// Defines a macro, for text that a template cannot supply.
+    pub fn define(&mut self, name: &str, text: impl Display) -> &mut Self {
+        line(&mut self.constants, format_args!("#define {name} {text}"));
+        self
+    }
+
     /// Names a constant, whose text is a C++ expression.
     pub fn constant(&mut self, name: &str, value: impl Display) -> &mut Self {
         line(&mut self.constants, format_args!("constexpr auto {name} = {value};"));
@@ -190,12 +196,10 @@ impl LaunchBuilder {
         self
     }
 
-    /// Adds an `Index` that is a constant when sizes are fixed.
+    /// Adds an `Index` that is a constant when sizes are fixed. 0 and 1 always are: they mark unused
+    /// axes and adjacent elements, which a new image size does not change.
     pub fn size(&mut self, name: &str, value: usize) -> &mut Self {
-        match self.sizes {
-            Sizes::Fixed => self.fixed(name, value),
-            Sizes::Varying => self.value(name, value),
-        }
+        if self.is_constant(value) { self.fixed(name, value) } else { self.value(name, value) }
     }
 
     /// Adds an `Index` that is always a constant.
@@ -209,20 +213,54 @@ impl LaunchBuilder {
         if self.wide {
             return self.value(name, value);
         }
-        // Granlund and Montgomery: n / d = (mulhi(n, multiplier) + n) >> shift, for n < 2^31.
-        let shift = value.next_power_of_two().trailing_zeros();
-        let multiplier = (((1u64 << shift) - value as u64) << 32) / value as u64 + 1;
-        let words = [value as u32, multiplier as u32, shift].map(u32::to_le_bytes);
-        self.field("Divisor", name, words.as_flattened(), 4);
+        self.field("Divisor", name, divisor_words(value).map(u32::to_le_bytes).as_flattened(), 4);
         self
     }
 
-    /// Adds a size that the kernel divides by, and that is a constant when sizes are fixed.
+    /// As [`Self::size`], for a size that the kernel divides by.
     pub fn size_divisor(&mut self, name: &str, value: usize) -> &mut Self {
-        match self.sizes {
-            Sizes::Fixed => self.fixed(name, value),
-            Sizes::Varying => self.value_divisor(name, value),
+        if self.is_constant(value) {
+            self.fixed(name, value)
+        } else {
+            self.value_divisor(name, value)
         }
+    }
+
+    /// Adds `name(i)`, a list of constants. The kernel calls it with a constant `i`.
+    pub fn fixed_list(&mut self, name: &str, values: &[usize]) -> &mut Self {
+        self.list("static constexpr DEVICE Index", name, values.iter().map(usize::to_string), "")
+    }
+
+    /// Adds `name(i)`, a list of sizes.
+    pub fn size_list(&mut self, name: &str, values: &[usize]) -> &mut Self {
+        for (i, &value) in values.iter().enumerate() {
+            self.size(&format!("{name}_{i}"), value);
+        }
+        self.list("DEVICE Index", name, (0..values.len()).map(|i| format!("{name}_{i}")), "const")
+    }
+
+    /// Adds `name(i)`, a list of sizes that the kernel divides by.
+    pub fn divisor_list(&mut self, name: &str, values: &[usize]) -> &mut Self {
+        if self.wide || self.sizes == Sizes::Fixed {
+            return self.size_list(name, values);
+        }
+        let mut items = Vec::new();
+        for (i, &value) in values.iter().enumerate() {
+            items.push(if value == 1 { "Divisor{1, 0, 0}".into() } else { format!("{name}_{i}") });
+            if value > 1 {
+                self.value_divisor(&items[i], value);
+            }
+        }
+        self.list("DEVICE Divisor", name, items.into_iter(), "const")
+    }
+
+    /// Adds `name(i)`, a tensor's strides. The first is a run-time value, as the batch is.
+    pub fn strides(&mut self, name: &str, strides: &[usize]) -> &mut Self {
+        self.value(&format!("{name}_0"), strides[0]);
+        for (i, &stride) in strides.iter().enumerate().skip(1) {
+            self.size(&format!("{name}_{i}"), stride);
+        }
+        self.list("DEVICE Index", name, (0..strides.len()).map(|i| format!("{name}_{i}")), "const")
     }
 
     /// Adds a pointer to `pointee`.
@@ -232,10 +270,12 @@ impl LaunchBuilder {
         self
     }
 
-    /// Adds a TMA descriptor.
-    pub fn tensor_map(&mut self, name: &str, map: TensorMap) -> &mut Self {
-        let offset = self.field("TensorMap", name, &[0; 128], 64);
-        self.bindings.push((offset, Binding::TensorMap(map)));
+    /// Adds an array of TMA descriptors.
+    pub fn tensor_maps(&mut self, name: &str, maps: Vec<TensorMap>) -> &mut Self {
+        let array = format!("{name}[{}]", maps.len());
+        let first = self.field("TensorMap", &array, &vec![0; 128 * maps.len()], 64);
+        let bind = |(i, map)| (first + 128 * i, Binding::TensorMap(map));
+        self.bindings.extend(maps.into_iter().enumerate().map(bind));
         self
     }
 
@@ -257,6 +297,25 @@ impl LaunchBuilder {
         Launch { kernel: Kernel { name, source }, grid, parameters, bindings }
     }
 
+    fn is_constant(&self, size: usize) -> bool {
+        self.sizes == Sizes::Fixed || size <= 1
+    }
+
+    fn list(
+        &mut self,
+        kind: &str,
+        name: &str,
+        items: impl DoubleEndedIterator<Item = String> + ExactSizeIterator,
+        qualifier: &str,
+    ) -> &mut Self {
+        let mut items = items.enumerate().rev();
+        let last = items.next().map(|(_, item)| item).unwrap_or_default();
+        let choice = items.fold(last, |rest, (i, item)| format!("i == {i} ? {item} : {rest}"));
+        let body = format_args!("  {kind} {name}(int i) {qualifier} {{ return {choice}; }}");
+        line(&mut self.members, body);
+        self
+    }
+
     fn field(&mut self, kind: &str, name: &str, bytes: &[u8], alignment: usize) -> usize {
         line(&mut self.members, format_args!("  {kind} {name};"));
         let offset = self.parameters.len().next_multiple_of(alignment);
@@ -265,6 +324,13 @@ impl LaunchBuilder {
         self.alignment = self.alignment.max(alignment);
         offset
     }
+}
+
+/// Granlund and Montgomery: n / d = (mulhi(n, multiplier) + n) >> shift, for n < 2^31.
+fn divisor_words(divisor: usize) -> [u32; 3] {
+    let shift = divisor.next_power_of_two().trailing_zeros();
+    let multiplier = (((1u64 << shift) - divisor as u64) << 32) / divisor as u64 + 1;
+    [divisor as u32, multiplier as u32, shift]
 }
 
 fn line(text: &mut String, content: std::fmt::Arguments<'_>) {

@@ -7,4 +7,28 @@ macro_rules! embed {
 }
 
 /// Each file's text, by the path that `#include` names it with.
-pub const FILES: &[(&str, &str)] = &embed!["common/types.cuh",];
+pub const FILES: &[(&str, &str)] = &embed![
+    "common/activation.cuh",
+    "common/epilogue.cuh",
+    "common/split_sums.cuh",
+    "common/types.cuh",
+    "common/values.cuh",
+    "hopper/matmul.cu",
+    "hopper/matmul_store.cuh",
+    "hopper/pipeline.cuh",
+    "portable/conv.cu",
+    "portable/finish_splits.cu",
+    "portable/matmul.cu",
+    "portable/repack.cu",
+    "portable/stream.cu",
+    "portable/tile_loader.cuh",
+    "portable/tiled_product.cuh",
+    "portable/warp_product.cuh",
+    "ptx/barrier.cuh",
+    "ptx/convert.cuh",
+    "ptx/grid.cuh",
+    "ptx/memory.cuh",
+    "ptx/mma.cuh",
+    "ptx/tma.cuh",
+    "ptx/wgmma.cuh",
+];

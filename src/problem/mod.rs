@@ -16,7 +16,6 @@ pub const MAX_ALIGNMENT: usize = 16;
 /// One call's work. No size is 0, and every size is below 2^31.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-#[expect(clippy::large_enum_variant, reason = "built on every call, where a box would allocate")]
 pub enum Problem {
     /// One pass of a convolution.
     Conv(ConvProblem),

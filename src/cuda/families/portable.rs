@@ -1,0 +1,180 @@
+//! The tiles of `portable/tiled_product.cuh`, which convolutions and products share.
+
+use serde::{Deserialize, Serialize};
+
+use super::epilogue::{Epilogue, Split, fewest_splits};
+use super::{Target, UNIT_BYTES, cheapest, unit_elements, uses_tensor_cores};
+use crate::Result;
+use crate::cuda::program::{Grid, LaunchBuilder, Program};
+use crate::error::require;
+use crate::problem::Numerics;
+
+/// A block's share of the product.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Tiles {
+    rows: usize,
+    /// Of both weights together, when gated.
+    columns: usize,
+    /// The 16-byte units of depth in one stage.
+    depth_units: usize,
+    /// The blocks that share each sum.
+    splits: usize,
+}
+
+/// Rows, columns and units of depth, with the grid of warps that covers them.
+const SHAPES: [([usize; 3], [usize; 2]); 9] = [
+    ([128, 128, 4], [2, 4]),
+    ([64, 128, 4], [2, 4]),
+    ([64, 64, 4], [2, 2]),
+    ([32, 128, 4], [1, 4]),
+    ([16, 128, 4], [1, 4]),
+    ([32, 64, 8], [2, 4]),
+    ([16, 64, 8], [1, 4]),
+    ([32, 32, 16], [2, 2]),
+    ([16, 32, 16], [1, 2]),
+];
+
+/// How a factor is read: see `Access` in `common/types.cuh`.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Access {
+    Units,
+    AlongDepth,
+    AlongOuter,
+}
+
+impl Access {
+    fn name(self) -> &'static str {
+        match self {
+            Self::Units => "Access::units",
+            Self::AlongDepth => "Access::along_depth",
+            Self::AlongOuter => "Access::along_outer",
+        }
+    }
+}
+
+/// A problem as `slices` products of `[rows, depth]` by `[columns, depth]`.
+#[derive(Debug, Clone, Copy)]
+pub struct Product {
+    pub numerics: Numerics,
+    pub rows: usize,
+    pub columns: usize,
+    pub depth: usize,
+    pub slices: usize,
+    /// 2 when gated.
+    pub products: usize,
+    pub access: [Access; 2],
+    pub epilogue: Epilogue,
+}
+
+impl Product {
+    /// The most promising tiles, best first.
+    pub fn candidates(&self, target: Target) -> Vec<Tiles> {
+        let fewest = fewest_splits(self.numerics, self.depth);
+        let most = self.epilogue.most_splits();
+        let best_of_shape = SHAPES.iter().filter_map(|&([rows, columns, depth_units], _)| {
+            let unsplit = Tiles { rows, columns, depth_units, splits: 1 };
+            self.warps(&unsplit).ok()?;
+            let split = |splits| Tiles { splits: self.split(&unsplit, splits).count, ..unsplit };
+            (0..12)
+                .map(|doublings| split((fewest << doublings).min(most)))
+                .map(|tiles| (tiles, self.cycles(&tiles, target)))
+                .min_by(|a, b| a.1.total_cmp(&b.1))
+        });
+        cheapest(6, best_of_shape)
+    }
+
+    /// An index that covers the product's own coordinates and its partial sums.
+    pub fn largest_index(&self, tiles: &Tiles) -> usize {
+        let sums = self.epilogue.sums() * self.split(tiles, tiles.splits).count;
+        sums.max(self.rows).max(self.columns).max(self.depth)
+    }
+
+    /// Completes a launch that has its problem's own values, and appends it.
+    pub fn launch(
+        &self,
+        program: &mut Program,
+        mut launch: LaunchBuilder,
+        tiles: &Tiles,
+        target: Target,
+    ) -> Result<()> {
+        let [warp_rows, warp_columns] = self.warps(tiles)?;
+        let fewest = fewest_splits(self.numerics, self.depth).min(self.epilogue.most_splits());
+        let split = self.split(tiles, tiles.splits.max(fewest));
+        let partials = self.epilogue.reserve(program, split.count)?;
+        let [row_tiles, column_tiles] = self.tile_counts(tiles);
+        self.epilogue.describe(&mut launch, partials);
+        launch
+            .constant("TILE_ROWS", tiles.rows)
+            .constant("TILE_COLUMNS", tiles.columns)
+            .constant("DEPTH_UNITS", tiles.depth_units)
+            .constant("WARP_ROWS", warp_rows)
+            .constant("A_ACCESS", self.access[0].name())
+            .constant("B_ACCESS", self.access[1].name())
+            .value("rows", self.rows)
+            .value("columns", self.columns)
+            .value("depth", self.depth)
+            .value("split_depth", split.steps * self.tile_depth(tiles))
+            .value_divisor("row_tiles", row_tiles)
+            .value_divisor("column_tiles", column_tiles)
+            .value_divisor("splits", split.count);
+        let blocks = row_tiles * column_tiles * split.count * self.slices;
+        require(blocks < 1 << 31, "the grid is too large")?;
+        let shared_bytes = 2 * (tiles.rows + tiles.columns) * (tiles.depth_units + 1) * UNIT_BYTES;
+        let grid = Grid::new(blocks, 32 * warp_rows * warp_columns, shared_bytes);
+        program.launches.push(launch.finish(grid));
+        self.epilogue.finish(program, partials, target);
+        Ok(())
+    }
+
+    fn warps(&self, tiles: &Tiles) -> Result<[usize; 2]> {
+        let shape = [tiles.rows, tiles.columns, tiles.depth_units];
+        let warps = SHAPES.iter().find(|(known, _)| *known == shape).map(|&(_, warps)| warps);
+        let [warp_rows, warp_columns] = warps.ok_or(crate::Error::Inapplicable("no such tile"))?;
+        let threads = 32 * warp_rows * warp_columns;
+        let sums = tiles.rows * tiles.columns / threads * self.epilogue.sum_bytes() / 4;
+        // A thread that reads single elements along the depth keeps a place for each of its rows.
+        let places = |outer: usize, access| match access {
+            Access::AlongDepth => outer * self.tile_depth(tiles) / threads,
+            _ => 0,
+        };
+        let places = places(tiles.rows, self.access[0]) + places(tiles.columns, self.access[1]);
+        require(sums <= 64 && sums + 4 * places <= 176, "the tile needs too many registers")?;
+        Ok([warp_rows, warp_columns])
+    }
+
+    fn tile_depth(&self, tiles: &Tiles) -> usize {
+        tiles.depth_units.clamp(1, 64) * unit_elements(self.numerics)
+    }
+
+    fn split(&self, tiles: &Tiles, wanted: usize) -> Split {
+        Split::new(self.depth.div_ceil(self.tile_depth(tiles)), wanted)
+    }
+
+    fn tile_counts(&self, tiles: &Tiles) -> [usize; 2] {
+        [self.rows.div_ceil(tiles.rows), (self.columns * self.products).div_ceil(tiles.columns)]
+    }
+
+    /// A rough time: the busiest multiprocessor's work, or one block's chain of loads if longer.
+    fn cycles(&self, tiles: &Tiles, target: Target) -> f64 {
+        let split = self.split(tiles, tiles.splits);
+        let blocks = self.tile_counts(tiles).iter().product::<usize>() * split.count * self.slices;
+        let depth = self.tile_depth(tiles) as f64;
+        let loads = |outer: usize, access| match access {
+            Access::Units => (outer * tiles.depth_units) as f64 / 2.0,
+            _ => outer as f64 * depth / 10.0,
+        };
+        let products_per_cycle = match self.numerics.dtype.bytes() {
+            bytes if uses_tensor_cores(self.numerics) => 2400 / bytes,
+            bytes => 400 / bytes,
+        };
+        let step = (tiles.rows * tiles.columns) as f64 * depth / products_per_cycle as f64
+            + loads(tiles.rows, self.access[0])
+            + loads(tiles.columns, self.access[1]);
+        let stores = (tiles.rows * tiles.columns) as f64 / 6.0;
+        let work = split.steps as f64 * step + stores;
+        let busiest = blocks.div_ceil(target.gpu.multiprocessors) as f64 * work;
+        let chain = split.steps as f64 * 900.0 + work;
+        let adding = 3000.0 + (split.count * self.epilogue.sums()) as f64 / 300.0;
+        busiest.max(chain) + if split.count > 1 { adding } else { 0.0 }
+    }
+}
