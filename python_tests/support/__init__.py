@@ -1,0 +1,1 @@
+"""What the tests share: devices, references, layouts and the measure of accuracy."""
