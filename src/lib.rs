@@ -3,6 +3,8 @@
 #[doc(hidden)]
 pub mod backend;
 #[doc(hidden)]
+pub mod cpu;
+#[doc(hidden)]
 pub mod cuda;
 mod error;
 #[doc(hidden)]

@@ -1,0 +1,68 @@
+//! Turns a block of finished sums into a product's results.
+
+use std::ops::Range;
+
+use crate::cpu::call::Call;
+use crate::cpu::kernels::{Bias, Dim, Epilogue, Float};
+use crate::problem::{Activation, MatmulProblem, Operand};
+
+/// The sums of some rows and columns of the result.
+pub struct Block<R> {
+    pub rows: Range<usize>,
+    pub columns: Range<usize>,
+    /// The first product.
+    pub sums: *mut R,
+    /// The second product, when gated.
+    pub up: Option<*mut R>,
+    /// A whole number of vectors.
+    pub pitch: usize,
+    /// Whether the sums lie column by column.
+    pub transposed: bool,
+}
+
+impl<R: Float> Block<R> {
+    /// Adds biases, saves the products if asked, applies activation and gate, and stores.
+    ///
+    /// # Safety
+    /// The call must match the problem, and the block must lie within its result. `bias` must have
+    /// room for the block's columns, or for `pitch` values if the block is not transposed.
+    pub unsafe fn store(&self, problem: &MatmulProblem, call: &Call<R>, bias: *mut R) {
+        let (rows, columns) = (self.rows.len(), self.columns.len());
+        let (lines, row_pitch, column_pitch) =
+            if self.transposed { (columns, 1, self.pitch) } else { (rows, self.pitch, 1) };
+        let dims = [
+            Dim { len: columns, from: column_pitch, to: 1 },
+            Dim { len: rows, from: row_pitch, to: problem.columns },
+        ];
+        let first = self.rows.start * problem.columns + self.columns.start;
+        let plain = Epilogue {
+            sums: self.sums,
+            rows: lines,
+            pitch: self.pitch,
+            bias: Bias::None,
+            activation: Activation::Identity,
+            gate: None,
+        };
+        let products = [
+            Some((self.sums, problem.has_bias.then_some(Operand::Bias), Operand::PreActivation)),
+            self.up.map(|up| (up, problem.has_up_bias.then_some(Operand::UpBias), Operand::Up)),
+        ];
+        // SAFETY: the caller vouches for the block and the bias, and every result is laid out alike.
+        unsafe {
+            for (sums, bias_operand, saved) in products.into_iter().flatten() {
+                if let Some(operand) = bias_operand {
+                    call.load_bias(operand, self.columns.start, columns, bias);
+                    let bias =
+                        if self.transposed { Bias::EachRow(bias) } else { Bias::EachColumn(bias) };
+                    call.kernels.finish(&Epilogue { sums, bias, ..plain });
+                }
+                if problem.saves_products {
+                    call.kernels.store(sums, call.at(saved, first), &dims);
+                }
+            }
+            let gate = self.up.map(<*mut R>::cast_const);
+            call.kernels.finish(&Epilogue { activation: problem.activation, gate, ..plain });
+            call.kernels.store(self.sums, call.at(Operand::Output, first), &dims);
+        }
+    }
+}

@@ -1,0 +1,144 @@
+//! The CPU back end. `docs/cpu.md` describes its design.
+
+mod blocks;
+mod call;
+mod config;
+mod conv;
+mod kernels;
+mod matmul;
+mod simd;
+mod sums;
+mod workers;
+
+use std::time::{Duration, Instant};
+
+pub use config::{Config, Method};
+pub use simd::InstructionSet;
+
+use self::call::Call;
+use self::kernels::{Float, Kernels};
+use crate::Result;
+use crate::backend::{Backend, Host, Operands, Sizes};
+use crate::problem::{DType, Problem};
+
+/// Timing repeats a plan for about this long, within [`TIMED_RUNS`].
+const TIMING_BUDGET: Duration = Duration::from_millis(20);
+const TIMED_RUNS: std::ops::RangeInclusive<usize> = 2..=20;
+
+/// Runs problems on the processor, on the host's threads.
+#[derive(Debug)]
+pub struct CpuBackend {
+    instructions: InstructionSet,
+    identity: String,
+}
+
+/// A problem and a configuration that suits it. Nothing is compiled, and tasks are cut on each call,
+/// since the number of threads may have changed.
+#[derive(Debug)]
+pub struct Plan {
+    problem: Problem,
+    config: Config,
+}
+
+impl CpuBackend {
+    /// On the fastest instructions that the processor has, or those that `NAIAD_CPU_ISA` names.
+    pub fn new() -> Self {
+        let available = InstructionSet::available();
+        let wanted = std::env::var("NAIAD_CPU_ISA").unwrap_or_default();
+        let named = available.iter().find(|set| set.name().eq_ignore_ascii_case(&wanted));
+        if named.is_none() && !wanted.is_empty() {
+            let names: Vec<_> = available.iter().map(|set| set.name()).collect();
+            log::warn!("ignoring NAIAD_CPU_ISA={wanted}: this processor has {}", names.join(", "));
+        }
+        Self::on(*named.unwrap_or(&available[0]))
+    }
+
+    /// One back end for each instruction set that the processor has.
+    pub fn all() -> Vec<Self> {
+        InstructionSet::available().into_iter().map(Self::on).collect()
+    }
+
+    fn on(instructions: InstructionSet) -> Self {
+        let identity = format!("cpu {} {}", std::env::consts::ARCH, instructions.name());
+        Self { instructions, identity }
+    }
+
+    fn lanes(&self, problem: &Problem) -> usize {
+        match problem.numerics().dtype {
+            DType::Float64 => Kernels::double().lanes,
+            dtype => Kernels::single(self.instructions, dtype).lanes,
+        }
+    }
+}
+
+impl Default for CpuBackend {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+impl Backend for CpuBackend {
+    type Config = Config;
+    type Plan = Plan;
+
+    fn identity(&self) -> &str {
+        &self.identity
+    }
+
+    fn candidates(&self, problem: &Problem, _: Sizes) -> Vec<Config> {
+        config::candidates(problem, self.lanes(problem))
+    }
+
+    fn build(&self, problem: &Problem, config: &Config, _: Sizes) -> Result<Plan> {
+        config.check(problem)?;
+        Ok(Plan { problem: *problem, config: *config })
+    }
+
+    unsafe fn run(&self, plan: &Plan, operands: &Operands, host: &dyn Host) -> Result<()> {
+        // SAFETY: the processor has `self.instructions`, and the caller vouches for the operands.
+        unsafe {
+            match plan.problem.numerics().dtype {
+                DType::Float64 => plan.run(Kernels::double(), operands, host),
+                dtype => plan.run(Kernels::single(self.instructions, dtype), operands, host),
+            }
+        }
+    }
+
+    fn can_time(&self, _: &dyn Host) -> bool {
+        true
+    }
+
+    unsafe fn time(&self, plan: &Plan, operands: &Operands, host: &dyn Host) -> Result<Duration> {
+        let (began, mut fastest) = (Instant::now(), Duration::MAX);
+        for runs in 1..=*TIMED_RUNS.end() {
+            let start = Instant::now();
+            // SAFETY: the caller vouches for the operands.
+            unsafe { self.run(plan, operands, host) }?;
+            fastest = fastest.min(start.elapsed());
+            if TIMED_RUNS.contains(&runs) && began.elapsed() > TIMING_BUDGET {
+                break;
+            }
+        }
+        Ok(fastest)
+    }
+}
+
+impl Plan {
+    /// # Safety
+    /// As for [`Backend::run`], with kernels for the problem's type that the processor can run.
+    unsafe fn run<R: Float>(
+        &self,
+        kernels: &'static Kernels<R>,
+        operands: &Operands,
+        host: &dyn Host,
+    ) -> Result<()> {
+        let call = Call { kernels, config: self.config, operands };
+        // SAFETY: `build` checked the configuration, and the caller vouches for the rest.
+        unsafe {
+            match &self.problem {
+                Problem::Conv(problem) => conv::run(problem, &call, host),
+                Problem::Matmul(problem) => matmul::run(problem, &call, host),
+            }
+        }
+    }
+}

@@ -1,0 +1,107 @@
+//! Runs a call's tasks on the host's threads, each with its own scratch memory.
+
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use crate::backend::Host;
+use crate::{Error, Result};
+
+/// Fewer multiply-adds than this take less time than waking a thread.
+const WORK_FOR_A_THREAD: f64 = 1e5;
+const ALIGNMENT: usize = 64;
+
+/// The threads that one call uses.
+#[derive(Clone, Copy)]
+pub struct Workers<'a> {
+    host: &'a dyn Host,
+    pub count: usize,
+}
+
+/// A part of a scratch area, as its offset in bytes.
+#[derive(Debug, Clone, Copy)]
+pub struct Slot(usize);
+
+/// The parts of a scratch area, before it exists.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Layout {
+    bytes: usize,
+}
+
+impl Layout {
+    /// Adds room for `count` values. Kernels index it with 32-bit offsets.
+    pub fn reserve<T>(&mut self, count: usize) -> Result<Slot> {
+        let bytes = count.saturating_mul(size_of::<T>());
+        u32::try_from(count).map_err(|_| Error::OutOfMemory { bytes })?;
+        let slot = Slot(self.bytes);
+        self.bytes += bytes.next_multiple_of(ALIGNMENT);
+        Ok(slot)
+    }
+}
+
+/// Uninitialised memory with the parts of a [`Layout`].
+#[derive(Debug, Clone, Copy)]
+pub struct Scratch(*mut u8);
+
+// SAFETY: an address alone does nothing. The tasks that share one write disjoint elements.
+unsafe impl Sync for Scratch {}
+
+impl Scratch {
+    pub fn get<T>(self, slot: Slot) -> *mut T {
+        self.0.wrapping_add(slot.0).cast()
+    }
+}
+
+/// Hands out each task once, to whichever thread asks first.
+pub struct Tasks<'a> {
+    next: &'a AtomicUsize,
+    count: usize,
+}
+
+impl Iterator for Tasks<'_> {
+    type Item = usize;
+
+    fn next(&mut self) -> Option<usize> {
+        Some(self.next.fetch_add(1, Ordering::Relaxed)).filter(|&task| task < self.count)
+    }
+}
+
+impl<'a> Workers<'a> {
+    /// As many of the host's threads as `work` multiply-adds can keep busy.
+    pub fn new(host: &'a dyn Host, work: f64) -> Self {
+        Self { host, count: host.threads().min((work / WORK_FOR_A_THREAD) as usize).max(1) }
+    }
+
+    /// Whether `tasks` of one size would leave the threads idle for under a tenth of the time.
+    pub fn are_filled_by(&self, tasks: usize) -> bool {
+        10 * tasks >= 9 * tasks.next_multiple_of(self.count)
+    }
+
+    /// Calls `body` once on each thread, with its own scratch, the shared scratch, and the tasks.
+    /// Which thread takes a task varies, so a task's result must not depend on it.
+    ///
+    /// Returns the shared scratch, which lasts until the host's next request for workspace.
+    pub fn run(
+        &self,
+        tasks: usize,
+        own: Layout,
+        shared: Layout,
+        body: &(dyn Fn(Scratch, Scratch, Tasks) + Sync),
+    ) -> Result<Scratch> {
+        let threads = self.count.min(tasks);
+        let memory = Scratch(self.host.workspace(shared.bytes + threads * own.bytes)?.as_ptr());
+        let next = AtomicUsize::new(0);
+        self.for_each(threads, &|thread| {
+            let own = Scratch(memory.get(Slot(shared.bytes + thread * own.bytes)));
+            body(own, memory, Tasks { next: &next, count: tasks });
+        });
+        Ok(memory)
+    }
+
+    /// Calls `body` with each index below `count`.
+    pub fn for_each(&self, count: usize, body: &(dyn Fn(usize) + Sync)) {
+        if self.count.min(count) == 1 {
+            (0..count).for_each(body);
+        } else {
+            self.host.parallel_for(count, &|indices| indices.for_each(body));
+        }
+    }
+}

@@ -1,0 +1,235 @@
+//! The three passes of a convolution.
+
+use naiad::backend::{Backend, Sizes, StdHost};
+use naiad::cpu::CpuBackend;
+use naiad::problem::*;
+use proptest::prelude::*;
+use proptest::sample::select;
+
+use crate::case::{Case, Expected};
+use crate::tensor::{Arrangement, offsets};
+use crate::{any_activation, any_numerics, numerics, seeded, small_blocks};
+
+const PASSES: [ConvPass; 3] = [ConvPass::Forward, ConvPass::InputGrad, ConvPass::WeightGrad];
+
+const fn axis(input: usize, filter: usize, stride: usize, padding: usize) -> Axis {
+    Axis { input, filter, stride, padding, dilation: 1 }
+}
+
+/// In float32 and contiguous. `sizes` are the batch, the groups, and one group's channels.
+fn plain(pass: ConvPass, sizes: [usize; 4], axes: [Axis; 3]) -> ConvProblem {
+    let [batch, groups, in_channels, out_channels] = sizes;
+    let layout = ConvLayout { strides: [0; 5], alignment: 2 };
+    let problem = ConvProblem {
+        pass,
+        numerics: numerics(DType::Float32),
+        batch,
+        groups,
+        in_channels,
+        out_channels,
+        axes,
+        has_bias: false,
+        activation: Activation::Identity,
+        input: layout,
+        weight: layout,
+        output: layout,
+    };
+    arranged(problem, [Arrangement::contiguous(); 3])
+}
+
+fn arranged(mut problem: ConvProblem, [input, weight, output]: [Arrangement<5>; 3]) -> ConvProblem {
+    let result = problem.result();
+    let strides = |operand, arrangement: Arrangement<5>, shape| {
+        if operand == result { arrangement.dense() } else { arrangement }.strides(shape)
+    };
+    problem.input.strides = strides(Operand::Input, input, problem.input_shape());
+    problem.weight.strides = strides(Operand::Weight, weight, problem.weight_shape());
+    problem.output.strides = strides(Operand::Output, output, problem.output_shape());
+    problem
+}
+
+/// The input pixel, tap and output pixel of every product within one pair of channels.
+fn products(axes: &[Axis; 3]) -> Vec<[usize; 3]> {
+    axes.iter().fold(vec![[0; 3]], |outer, axis| {
+        let mut all = Vec::new();
+        for [x, w, y] in outer {
+            for output in 0..axis.output() {
+                for tap in 0..axis.filter {
+                    let input =
+                        (output * axis.stride + tap * axis.dilation).wrapping_sub(axis.padding);
+                    if input < axis.input {
+                        all.push([
+                            x * axis.input + input,
+                            w * axis.filter + tap,
+                            y * axis.output() + output,
+                        ]);
+                    }
+                }
+            }
+        }
+        all
+    })
+}
+
+fn case(problem: &ConvProblem, adjust: impl FnOnce(&mut Case)) -> Case {
+    let mut case = Case::new(Problem::Conv(*problem));
+    adjust(&mut case);
+    let tensors = [
+        (Operand::Input, offsets(&problem.input_shape(), &problem.input.strides)),
+        (Operand::Weight, offsets(&problem.weight_shape(), &problem.weight.strides)),
+        (Operand::Output, offsets(&problem.output_shape(), &problem.output.strides)),
+    ];
+    let [result, first, second] = match problem.pass {
+        ConvPass::Forward => [2, 0, 1],
+        ConvPass::InputGrad => [0, 1, 2],
+        ConvPass::WeightGrad => [1, 0, 2],
+    };
+    let [a, b] =
+        [first, second].map(|index| case.source(tensors[index].0, tensors[index].1.clone()));
+    let (operand, offsets) = tensors[result].clone();
+
+    let filters = problem.groups * problem.out_channels;
+    let bias = case.bias(Operand::Bias, problem.has_bias, filters);
+    let mut sums: Vec<Expected> =
+        (0..offsets.len()).map(|index| bias[index / problem.output_pixels() % filters]).collect();
+    let products = products(&problem.axes);
+    for plane in 0..problem.batch * filters {
+        for channel in 0..problem.in_channels {
+            let starts = [
+                (plane / problem.out_channels * problem.in_channels + channel)
+                    * problem.input_pixels(),
+                (plane % filters * problem.in_channels + channel) * problem.taps(),
+                plane * problem.output_pixels(),
+            ];
+            for at in &products {
+                let term = a[starts[first] + at[first]] * b[starts[second] + at[second]];
+                sums[starts[result] + at[result]].add(term);
+            }
+        }
+    }
+    case.expect(
+        operand,
+        offsets,
+        sums.iter().map(|sum| sum.activated(problem.activation)).collect(),
+    );
+    case
+}
+
+fn any_axis(longest: usize) -> impl Strategy<Value = Axis> {
+    let steps = || select(&[1, 1, 1, 1, 2, 2, 3, 7]);
+    let filters = select(&[1, 2, 3, 3, 4, 5, 7]);
+    (1..=longest, filters, steps(), select(&[0, 0, 1, 1, 2, 5]), steps()).prop_map(
+        |(input, filter, stride, padding, dilation)| {
+            let axis = Axis { input, filter, stride, padding, dilation };
+            Axis { input: input.max((axis.reach() + 1).saturating_sub(2 * padding)), ..axis }
+        },
+    )
+}
+
+fn any_problem() -> impl Strategy<Value = ConvProblem> {
+    let axes = prop_oneof![
+        1 => any_axis(150).prop_map(|w| [Axis::UNIT, Axis::UNIT, w]),
+        3 => (any_axis(12), any_axis(40)).prop_map(|(h, w)| [Axis::UNIT, h, w]),
+        1 => [any_axis(5), any_axis(6), any_axis(9)],
+    ];
+    let sizes = prop_oneof![
+        [1..4usize, 1..4, 1..10, 1..10],
+        [1..3usize, 1..2, 1..40, 1..90],
+        [1..3usize, 1..2, 1..90, 1..40],
+        [1..4usize, 1..40, 1..2, 1..2],
+        [1..3usize, 1..20, 1..2, 1..4],
+    ];
+    let arrangements = prop::array::uniform(Arrangement::any());
+    (select(&PASSES), sizes, axes, any_numerics(), any::<bool>(), any_activation(), arrangements)
+        .prop_map(|(pass, sizes, axes, numerics, has_bias, activation, arrangements)| {
+            let mut problem = ConvProblem { numerics, ..plain(pass, sizes, axes) };
+            if pass == ConvPass::Forward {
+                problem = ConvProblem { has_bias, activation, ..problem };
+            }
+            arranged(problem, arrangements)
+        })
+        .prop_filter("too slow to check", |problem| {
+            let weights: usize = problem.weight_shape().iter().product();
+            problem.batch * problem.output_pixels() * weights < 3_000_000
+                && problem.span(Operand::Input) < 3_000_000
+        })
+}
+
+proptest! {
+    #![proptest_config(seeded())]
+
+    #[test]
+    fn matches_float64(problem in any_problem(), threads in 1..5usize, others in small_blocks()) {
+        case(&problem, |_| {}).check(threads, &others);
+    }
+
+    #[test]
+    fn nan_reaches_only_the_sums_that_read_it(mut problem in any_problem()) {
+        // Padding is zeros, and a weight's gradient may multiply NaN by them.
+        if problem.pass == ConvPass::WeightGrad {
+            let unpadded = |axis: Axis| Axis { input: axis.input + 2 * axis.padding, padding: 0, ..axis };
+            problem.axes = problem.axes.map(unpadded);
+            problem = arranged(problem, [Arrangement::contiguous(); 3]);
+        }
+        case(&problem, |case| case.has_nan = true).check(1, &[]);
+    }
+}
+
+#[test]
+fn layers_of_several_blocks_match_float64() {
+    let square = |axis| [Axis::UNIT, axis, axis];
+    let layers = [
+        ([2, 1, 70, 150], square(axis(7, 3, 1, 1))),
+        ([1, 1, 330, 70], square(axis(15, 1, 2, 0))),
+        ([2, 1, 3, 20], square(axis(67, 7, 2, 3))),
+        ([1, 1, 3, 40], square(axis(64, 16, 16, 0))),
+        ([2, 19, 1, 1], square(axis(57, 3, 1, 1))),
+        ([1, 1, 2, 3], [Axis::UNIT, Axis::UNIT, axis(5100, 5000, 1, 0)]),
+        ([1, 1, 5, 3], [Axis::UNIT, Axis::UNIT, axis(70_000, 3, 1, 1)]),
+        ([1, 1, 2, 2], square(Axis { dilation: 1 << 20, ..axis(3, 3, 1 << 19, 1 << 21) })),
+    ];
+    for (sizes, axes) in layers {
+        for pass in PASSES {
+            case(&plain(pass, sizes, axes), |_| {}).check(3, &[]);
+        }
+    }
+}
+
+#[test]
+fn error_does_not_grow_with_the_length_of_a_sum() {
+    let problem = plain(
+        ConvPass::WeightGrad,
+        [40, 1, 1, 1],
+        [Axis::UNIT, axis(300, 1, 1, 0), axis(200, 2, 1, 0)],
+    );
+    case(&problem, |case| case.values = [0.5, 1.0]).check(1, &[]);
+}
+
+#[test]
+fn bits_do_not_depend_on_which_thread_takes_a_task() {
+    let backend = CpuBackend::new();
+    for pass in PASSES {
+        let problem =
+            plain(pass, [24, 1, 6, 16], [Axis::UNIT, axis(14, 5, 1, 0), axis(14, 5, 1, 0)]);
+        let mut case = case(&problem, |_| {});
+        for config in backend.candidates(&Problem::Conv(problem), Sizes::Fixed) {
+            let mut run = || case.run(&backend, &config, &StdHost::new(4)).unwrap();
+            let first = run();
+            assert!((0..5).all(|_| run() == first), "{pass:?} with {config:?}");
+        }
+    }
+}
+
+#[test]
+fn scratch_does_not_grow_with_the_batch() {
+    let (backend, host) = (CpuBackend::new(), StdHost::new(1).with_workspace_limit(2 << 20));
+    for pass in PASSES {
+        // Each image tensor takes more than the limit.
+        let problem =
+            plain(pass, [300, 1, 2, 2], [Axis::UNIT, axis(32, 3, 1, 1), axis(32, 3, 1, 1)]);
+        let mut case = case(&problem, |_| {});
+        for config in backend.candidates(&Problem::Conv(problem), Sizes::Fixed) {
+            case.run(&backend, &config, &host).unwrap();
+        }
+    }
+}

@@ -1,0 +1,156 @@
+//! Linear layers and gated projections.
+
+use naiad::Error;
+use naiad::backend::{Backend, Sizes, StdHost};
+use naiad::cpu::{Config, CpuBackend};
+use naiad::problem::*;
+use proptest::prelude::*;
+
+use crate::case::{Case, Expected};
+use crate::tensor::{Arrangement, offsets};
+use crate::{any_activation, any_numerics, numerics, seeded, small_blocks};
+
+fn layout(arrangement: Arrangement<2>, outer: usize, depth: usize) -> MatrixLayout {
+    let [outer_stride, depth_stride] = arrangement.strides([outer, depth]);
+    MatrixLayout { outer_stride, depth_stride, alignment: 2 }
+}
+
+/// A linear layer in float32, with contiguous factors.
+fn plain([rows, columns, depth]: [usize; 3]) -> MatmulProblem {
+    MatmulProblem {
+        numerics: numerics(DType::Float32),
+        rows,
+        columns,
+        depth,
+        input: layout(Arrangement::contiguous(), rows, depth),
+        weight: layout(Arrangement::contiguous(), columns, depth),
+        up_weight: None,
+        has_bias: false,
+        has_up_bias: false,
+        activation: Activation::Identity,
+        saves_products: false,
+    }
+}
+
+fn case(problem: &MatmulProblem, adjust: impl FnOnce(&mut Case)) -> Case {
+    let MatmulProblem { rows, columns, depth, .. } = *problem;
+    let mut case = Case::new(Problem::Matmul(*problem));
+    adjust(&mut case);
+    let factor = |outer, layout: MatrixLayout| {
+        offsets(&[outer, depth], &[layout.outer_stride, layout.depth_stride])
+    };
+    let dense = || (0..rows * columns).collect();
+    let x = case.source(Operand::Input, factor(rows, problem.input));
+    let mut product = |[weight, bias, saved]: [Operand; 3], layout, has_bias| {
+        let weight = case.source(weight, factor(columns, layout));
+        let mut sums: Vec<Expected> = case.bias(bias, has_bias, columns).repeat(rows);
+        for (index, sum) in sums.iter_mut().enumerate() {
+            let (row, column) = (index / columns * depth, index % columns * depth);
+            (0..depth).for_each(|term| sum.add(x[row + term] * weight[column + term]));
+        }
+        if problem.saves_products {
+            case.expect(saved, dense(), sums.clone());
+        }
+        sums
+    };
+    let first = [Operand::Weight, Operand::Bias, Operand::PreActivation];
+    let mut sums = product(first, problem.weight, problem.has_bias);
+    sums.iter_mut().for_each(|sum| *sum = sum.activated(problem.activation));
+    if let Some(layout) = problem.up_weight {
+        let up =
+            product([Operand::UpWeight, Operand::UpBias, Operand::Up], layout, problem.has_up_bias);
+        sums.iter_mut().zip(up).for_each(|(sum, up)| *sum = sum.times(up));
+    }
+    case.expect(Operand::Output, dense(), sums);
+    case
+}
+
+fn any_problem() -> impl Strategy<Value = MatmulProblem> {
+    let sizes = prop_oneof![
+        [1..20usize, 1..20, 1..20],
+        [1..10usize, 1..150, 1..700],
+        [1..140usize, 1..140, 1..100],
+    ];
+    let arrangements = prop::array::uniform(Arrangement::any());
+    (sizes, any_numerics(), any_activation(), any::<[bool; 4]>(), arrangements).prop_map(
+        |(sizes, numerics, activation, flags, [input, weight, up_weight])| {
+            let ([rows, columns, depth], [is_gated, has_bias, has_up_bias, saves_products]) =
+                (sizes, flags);
+            MatmulProblem {
+                numerics,
+                input: layout(input, rows, depth),
+                weight: layout(weight, columns, depth),
+                up_weight: is_gated.then(|| layout(up_weight, columns, depth)),
+                has_bias,
+                has_up_bias: is_gated && has_up_bias,
+                activation,
+                saves_products,
+                ..plain(sizes)
+            }
+        },
+    )
+}
+
+proptest! {
+    #![proptest_config(seeded())]
+
+    #[test]
+    fn matches_float64(problem in any_problem(), threads in 1..5usize, others in small_blocks()) {
+        case(&problem, |_| {}).check(threads, &others);
+    }
+
+    #[test]
+    fn nan_reaches_only_its_own_row(problem in any_problem()) {
+        case(&problem, |case| case.has_nan = true).check(1, &[]);
+    }
+}
+
+#[test]
+fn products_of_several_blocks_match_float64() {
+    for sizes in [[1100, 530, 9], [30, 70, 1100], [3, 200, 9000]] {
+        let linear = plain(sizes);
+        let gated = MatmulProblem { up_weight: Some(linear.weight), has_bias: true, ..linear };
+        case(&gated, |_| {}).check(3, &[]);
+    }
+}
+
+#[test]
+fn error_does_not_grow_with_the_length_of_a_sum() {
+    case(&plain([1, 2, 1_000_000]), |case| case.values = [0.5, 1.0]).check(1, &[]);
+}
+
+#[test]
+fn activations_hold_from_tiny_values_to_huge_ones() {
+    for activation in Activation::ALL {
+        for bound in [1e-10, 1.0, 3.0, 12.0, 1e8] {
+            let problem = MatmulProblem { activation, ..plain([50, 50, 1]) };
+            case(&problem, |case| case.values = [-bound, bound]).check(1, &[]);
+        }
+    }
+}
+
+#[test]
+fn edited_configurations_are_refused() {
+    let (backend, problem) = (CpuBackend::new(), Problem::Matmul(plain([9, 9, 9])));
+    let good = backend.candidates(&problem, Sizes::Fixed)[0];
+    for size in [0, usize::MAX] {
+        let edits = [
+            Config { rows: size, ..good },
+            Config { columns: size, ..good },
+            Config { depth: size, ..good },
+        ];
+        for config in edits {
+            let plan = backend.build(&problem, &config, Sizes::Fixed);
+            assert!(matches!(plan, Err(Error::Inapplicable(_))), "{config:?}");
+        }
+    }
+}
+
+#[test]
+fn lack_of_workspace_is_an_error() {
+    let (backend, problem) = (CpuBackend::new(), plain([40, 40, 40]));
+    let config = backend.candidates(&Problem::Matmul(problem), Sizes::Fixed)[0];
+    let result =
+        case(&problem, |_| {}).run(&backend, &config, &StdHost::new(2).with_workspace_limit(0));
+    assert!(matches!(result, Err(Error::OutOfMemory { .. })));
+}
