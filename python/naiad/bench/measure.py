@@ -82,7 +82,8 @@ def session(device: torch.device, conv_tf32: bool, matmul_tf32: bool) -> Iterato
     torch.cuda.set_device(device)
     # Graphs' pools are not reused, and cannot be freed while another graph is being captured.
     torch.cuda.empty_cache()
-    with torch.cuda.stream(_stream(device)):
+    # A forced choice holds for one thread, so the backward pass must not move to another.
+    with torch.cuda.stream(_stream(device)), torch.autograd.set_multithreading_enabled(False):
         yield
 
 
