@@ -10,7 +10,7 @@ use std::ops::{Index, IndexMut, Range};
 use std::ptr::NonNull;
 use std::time::Duration;
 
-use serde::{Serialize, de::DeserializeOwned};
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 use crate::Result;
 use crate::problem::{Operand, Problem};
@@ -50,7 +50,8 @@ pub trait Host {
 }
 
 /// Whether a plan's code may be specific to its image size. Batch and rows never enter the code.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub enum Sizes {
     /// Constants of the kernel, which is fastest.
     Fixed,
@@ -74,6 +75,11 @@ pub trait Backend: Send + Sync {
 
     /// Makes a plan, or refuses a configuration that cannot run the problem.
     fn build(&self, problem: &Problem, config: &Self::Config, sizes: Sizes) -> Result<Self::Plan>;
+
+    /// Why a plan's code came out worse than it was meant to. The tuner does not time such a plan.
+    fn flaw(&self, _plan: &Self::Plan) -> Option<String> {
+        None
+    }
 
     /// Runs a plan. It writes every element of the results, and reads none of them first.
     ///

@@ -20,6 +20,18 @@ pub enum Error {
     /// A configuration that cannot run the problem that it was paired with.
     #[error("configuration does not apply: {0}")]
     Inapplicable(&'static str),
+    /// The driver, the compiler or the GPU is missing or too old, or the driver refused a call.
+    #[error("{0}")]
+    Cuda(String),
+    /// A kernel that did not compile, or did so badly.
+    #[error("{0}")]
+    Compile(String),
+    /// The cache folder cannot be changed. Operators carry on without it.
+    #[error("{0}")]
+    Cache(String),
+    /// A request to the registry, or a file that it was given, which makes no sense.
+    #[error("{0}")]
+    Request(String),
     /// The host could not supply workspace.
     #[error("out of memory for {bytes} bytes of workspace")]
     OutOfMemory {

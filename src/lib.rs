@@ -9,6 +9,11 @@ pub mod cuda;
 mod error;
 #[doc(hidden)]
 pub mod problem;
+mod recent;
+#[doc(hidden)]
+pub mod registry;
+mod report;
+mod store;
 
 pub use error::{Error, Result};
 pub use problem::Activation;

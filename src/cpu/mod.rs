@@ -20,6 +20,7 @@ use self::kernels::{Float, Kernels};
 use crate::Result;
 use crate::backend::{Backend, Host, Operands, Sizes};
 use crate::problem::{DType, Problem};
+use crate::report::report;
 
 /// Timing repeats a plan for about this long, within [`TIMED_RUNS`].
 const TIMING_BUDGET: Duration = Duration::from_millis(20);
@@ -48,7 +49,11 @@ impl CpuBackend {
         let named = available.iter().find(|set| set.name().eq_ignore_ascii_case(&wanted));
         if named.is_none() && !wanted.is_empty() {
             let names: Vec<_> = available.iter().map(|set| set.name()).collect();
-            log::warn!("ignoring NAIAD_CPU_ISA={wanted}: this processor has {}", names.join(", "));
+            report!(
+                Warning,
+                "ignoring NAIAD_CPU_ISA={wanted}: this processor has {}",
+                names.join(", ")
+            );
         }
         Self::on(*named.unwrap_or(&available[0]))
     }

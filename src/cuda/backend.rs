@@ -1,0 +1,153 @@
+//! A GPU as the registry sees it.
+
+use std::ptr::{self, NonNull};
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Duration;
+
+use super::driver::{self, Context, Device, Version};
+use super::families::{self, Config};
+use super::launch::{Step, Target};
+use super::modules::Modules;
+use super::timer::{Timer, flush_kernel};
+use crate::Result;
+use crate::backend::{Backend, Host, Operands, Sizes};
+use crate::problem::{Operand, Problem};
+use crate::store::Store;
+
+/// The first driver that can capture overlapping launches in a graph.
+const OVERLAPS_SINCE: Version = Version { major: 12, minor: 3 };
+
+/// Compiles, loads and launches the families' programs on one GPU.
+#[derive(Debug)]
+pub struct CudaBackend {
+    device: Device,
+    identity: String,
+    overlaps: bool,
+    /// Made with the first plan, so that naming a GPU takes none of its memory.
+    context: OnceLock<Context>,
+    modules: Modules,
+}
+
+/// A program whose kernels are loaded.
+#[derive(Debug)]
+pub struct Plan {
+    context: Context,
+    pub(super) steps: Vec<Step>,
+    pub(super) workspace_bytes: usize,
+    /// The factors, and the bytes that each spans.
+    pub(super) inputs: Vec<(Operand, usize)>,
+    has_run: AtomicBool,
+}
+
+impl Plan {
+    /// # Safety
+    /// The target must hold the tensors of the plan's problem, and its workspace.
+    pub(super) unsafe fn queue(&self, target: Target) -> Result<()> {
+        // SAFETY: passed on to the caller.
+        self.steps.iter().try_for_each(|step| unsafe { step.queue(target) })
+    }
+}
+
+impl CudaBackend {
+    /// Starts the driver. An error says what is missing or too old, and how to mend that.
+    pub fn new(ordinal: u8) -> Result<Self> {
+        let device = Device::new(ordinal)?;
+        let architecture = device.gpu.architecture();
+        Ok(Self {
+            identity: format!(
+                "{}, {architecture}, {} SMs",
+                device.name, device.gpu.multiprocessors
+            ),
+            overlaps: device.gpu.capability >= 90 && driver::version()? >= OVERLAPS_SINCE,
+            context: OnceLock::new(),
+            modules: Modules::new(architecture, Store::shared()),
+            device,
+        })
+    }
+
+    fn context(&self) -> Result<Context> {
+        if let Some(context) = self.context.get() {
+            return Ok(*context);
+        }
+        let context = self.device.primary_context()?;
+        Ok(*self.context.get_or_init(|| context))
+    }
+}
+
+impl Backend for CudaBackend {
+    type Config = Config;
+    type Plan = Plan;
+
+    fn identity(&self) -> &str {
+        &self.identity
+    }
+
+    fn candidates(&self, problem: &Problem, sizes: Sizes) -> Vec<Config> {
+        families::candidates(problem, sizes, &self.device.gpu)
+    }
+
+    fn build(&self, problem: &Problem, config: &Config, sizes: Sizes) -> Result<Plan> {
+        let program = families::program(problem, config, sizes, &self.device.gpu)?;
+        let context = self.context()?;
+        let steps = program.launches.into_iter().map(|launch| {
+            let module = self.modules.get(context, &launch.kernel, launch.grid)?;
+            Step::new(launch, module, self.overlaps)
+        });
+        Ok(Plan {
+            context,
+            steps: steps.collect::<Result<_>>()?,
+            workspace_bytes: program.workspace_bytes,
+            inputs: factors(problem),
+            has_run: AtomicBool::new(false),
+        })
+    }
+
+    fn flaw(&self, plan: &Plan) -> Option<String> {
+        plan.steps.iter().find_map(|step| step.module.flaw.clone())
+    }
+
+    unsafe fn run(&self, plan: &Plan, operands: &Operands, host: &dyn Host) -> Result<()> {
+        let current = &plan.context.enter()?;
+        let stream = host.stream().cast();
+        if current.is_capturing(stream) {
+            plan.steps.iter().for_each(|step| step.module.pin());
+        } else if !plan.has_run.load(Relaxed) {
+            // Only new plans load kernels, and only their first calls may wait.
+            plan.has_run.store(true, Relaxed);
+            self.modules.trim(current)?;
+        }
+        let workspace = match plan.workspace_bytes {
+            0 => ptr::null_mut(),
+            bytes => host.workspace(bytes).map(NonNull::as_ptr)?,
+        };
+        // SAFETY: the workspace is the plan's size, and the caller vouches for the operands.
+        unsafe { plan.queue(Target { _current: current, stream, operands, workspace }) }
+    }
+
+    fn can_time(&self, host: &dyn Host) -> bool {
+        let current = self.context().and_then(Context::enter);
+        current.is_ok_and(|current| !current.is_capturing(host.stream().cast()))
+    }
+
+    unsafe fn time(&self, plan: &Plan, operands: &Operands, host: &dyn Host) -> Result<Duration> {
+        let (kernel, grid) = flush_kernel(&self.device);
+        let flush = self.modules.get(plan.context, &kernel, grid)?;
+        let current = &plan.context.enter()?;
+        let timer = Timer { current, flush: (&flush, grid), l2_bytes: self.device.l2_bytes };
+        // SAFETY: passed on to the caller.
+        unsafe { timer.time(plan, operands, host) }
+    }
+}
+
+fn factors(problem: &Problem) -> Vec<(Operand, usize)> {
+    let element_bytes = problem.numerics().dtype.bytes();
+    let span = |operand| match problem {
+        Problem::Conv(conv) if operand != conv.result() => conv.span(operand),
+        Problem::Matmul(matmul) if operand != Operand::Output => matmul.span(operand),
+        _ => 0,
+    };
+    let tensors = [Operand::Input, Operand::Weight, Operand::UpWeight, Operand::Output];
+    let spans = tensors.map(|operand| (operand, span(operand) * element_bytes));
+    spans.into_iter().filter(|&(_, bytes)| bytes > 0).collect()
+}

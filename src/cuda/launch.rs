@@ -1,0 +1,161 @@
+//! Fills in a kernel's parameters and queues it, with no allocation.
+
+use std::ffi::c_void;
+use std::mem::{self, MaybeUninit};
+use std::ptr;
+use std::sync::Arc;
+
+use cudarc::driver::sys::{self, CUlaunchAttributeID as Id, CUtensorMapDataType as MapType};
+
+use super::driver::{Current, call};
+use super::modules::Module;
+use super::program::{Binding, Buffer, Grid, Launch, TensorMap};
+use crate::Result;
+use crate::backend::Operands;
+use crate::error::require;
+use crate::problem::DType;
+
+/// CUDA's limit before 12.1.
+const MAX_PARAMETER_BYTES: usize = 4096;
+const MAX_MAP_RANK: usize = 5;
+
+/// Where one run's buffers are, and its stream.
+#[derive(Clone, Copy)]
+pub(super) struct Target<'a> {
+    /// Launches need the stream's context.
+    pub _current: &'a Current,
+    pub stream: sys::CUstream,
+    pub operands: &'a Operands,
+    pub workspace: *mut u8,
+}
+
+impl Target<'_> {
+    fn address(&self, buffer: Buffer) -> *mut c_void {
+        match buffer {
+            Buffer::Operand(operand) => self.operands[operand],
+            Buffer::Workspace { offset } => self.workspace.wrapping_add(offset).cast(),
+        }
+    }
+}
+
+/// A launch whose kernel is loaded.
+#[derive(Debug)]
+pub(super) struct Step {
+    pub module: Arc<Module>,
+    grid: Grid,
+    /// May start while the kernel before it ends.
+    overlaps: bool,
+    parameters: Vec<u8>,
+    bindings: Vec<(usize, Binding)>,
+}
+
+impl Step {
+    pub fn new(launch: Launch, module: Arc<Module>, overlaps: bool) -> Result<Self> {
+        let Launch { grid, parameters, bindings, .. } = launch;
+        require(i32::try_from(grid.blocks).is_ok(), "the grid has 2^31 blocks or more")?;
+        require(parameters.len() <= MAX_PARAMETER_BYTES, "the parameters are too large")?;
+        for (offset, binding) in &bindings {
+            let bytes = match binding {
+                Binding::Address(_) => size_of::<*mut c_void>(),
+                Binding::TensorMap(_) => size_of::<sys::CUtensorMap>(),
+            };
+            require(offset + bytes <= parameters.len(), "a binding lies outside the parameters")?;
+        }
+        Ok(Self { module, grid, overlaps, parameters, bindings })
+    }
+
+    /// # Safety
+    /// The target's buffers must be those that the launch's program describes.
+    pub unsafe fn queue(&self, target: Target) -> Result<()> {
+        let mut space = MaybeUninit::<[u128; MAX_PARAMETER_BYTES / 16]>::uninit();
+        let parameters = space.as_mut_ptr().cast::<u8>();
+        // SAFETY: `new` checked that all of these writes fit. The caller vouches for the buffers.
+        unsafe {
+            parameters.copy_from_nonoverlapping(self.parameters.as_ptr(), self.parameters.len());
+            for (offset, binding) in &self.bindings {
+                let field = parameters.add(*offset);
+                match binding {
+                    Binding::Address(buffer) => {
+                        field.cast::<*mut c_void>().write_unaligned(target.address(*buffer));
+                    }
+                    Binding::TensorMap(map) => {
+                        field.cast::<sys::CUtensorMap>().write_unaligned(encode(map, target)?);
+                    }
+                }
+            }
+            queue(&self.module, self.grid, self.overlaps, parameters.cast(), target)
+        }
+    }
+}
+
+/// # Safety
+/// `parameters` must point to the kernel's one argument, and it must be safe to run with that.
+pub(super) unsafe fn queue(
+    module: &Module,
+    grid: Grid,
+    overlaps: bool,
+    mut parameters: *mut c_void,
+    target: Target,
+) -> Result<()> {
+    // SAFETY: all zeros is an attribute that is ignored.
+    let mut attributes: [sys::CUlaunchAttribute; 2] = unsafe { mem::zeroed() };
+    let mut count = 0;
+    if overlaps {
+        attributes[count].id = Id::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
+        attributes[count].value.programmaticStreamSerializationAllowed = 1;
+        count += 1;
+    }
+    if grid.cluster > 1 {
+        attributes[count].id = Id::CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
+        attributes[count].value.clusterDim.x = grid.cluster as u32;
+        attributes[count].value.clusterDim.y = 1;
+        attributes[count].value.clusterDim.z = 1;
+        count += 1;
+    }
+    let config = sys::CUlaunchConfig {
+        gridDimX: grid.blocks as u32,
+        gridDimY: 1,
+        gridDimZ: 1,
+        blockDimX: grid.threads as u32,
+        blockDimY: 1,
+        blockDimZ: 1,
+        sharedMemBytes: grid.shared_bytes as u32,
+        hStream: target.stream,
+        attrs: attributes.as_mut_ptr(),
+        numAttrs: count as u32,
+    };
+    // SAFETY: the driver copies the argument before it returns. The caller vouches for the rest.
+    unsafe { call!(cuLaunchKernelEx(&config, module.function, &mut parameters, ptr::null_mut())) }
+}
+
+fn encode(map: &TensorMap, target: Target) -> Result<sys::CUtensorMap> {
+    fn padded<T: Copy + From<u8>>(values: &[usize], convert: fn(usize) -> T) -> [T; MAX_MAP_RANK] {
+        std::array::from_fn(|index| values.get(index).map_or(T::from(0), |&value| convert(value)))
+    }
+    let element = match map.dtype {
+        DType::Float16 => MapType::CU_TENSOR_MAP_DATA_TYPE_FLOAT16,
+        DType::Bfloat16 => MapType::CU_TENSOR_MAP_DATA_TYPE_BFLOAT16,
+        DType::Float32 if map.rounds_to_tf32 => MapType::CU_TENSOR_MAP_DATA_TYPE_TFLOAT32,
+        DType::Float32 => MapType::CU_TENSOR_MAP_DATA_TYPE_FLOAT32,
+        DType::Float64 => MapType::CU_TENSOR_MAP_DATA_TYPE_FLOAT64,
+    };
+    let mut encoded = sys::CUtensorMap { opaque: [0; 16] };
+    // SAFETY: the arrays have the highest rank that the driver accepts, and it only reads them.
+    unsafe {
+        call!(cuTensorMapEncodeTiled(
+            &mut encoded,
+            element,
+            map.sizes.len() as u32,
+            target.address(map.buffer),
+            padded(&map.sizes, |size| size as u64).as_ptr(),
+            padded(&map.strides, |stride| stride as u64).as_ptr(),
+            padded(&map.tile, |extent| extent as u32).as_ptr(),
+            [1; MAX_MAP_RANK].as_ptr(),
+            sys::CUtensorMapInterleave::CU_TENSOR_MAP_INTERLEAVE_NONE,
+            sys::CUtensorMapSwizzle::CU_TENSOR_MAP_SWIZZLE_128B,
+            sys::CUtensorMapL2promotion::CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+            sys::CUtensorMapFloatOOBfill::CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+        ))
+    }?;
+    Ok(encoded)
+}

@@ -1,0 +1,108 @@
+//! The requests of the operator `triton::_control`: JSON in, JSON out.
+
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use super::plans::{FORCED, Forced, LAST};
+use super::{Device, exchange, registries_in_use};
+use crate::backend::Sizes;
+use crate::store::{Shelf, Store};
+use crate::{Error, Result, cuda};
+
+#[derive(Debug, Deserialize)]
+#[serde(tag = "command", rename_all = "snake_case", deny_unknown_fields)]
+enum Request {
+    /// This process's counts.
+    Info,
+    /// What has been found of the driver, the compiler, the devices and the cache.
+    Doctor,
+    /// Makes this thread's calls take one candidate, or with `null` choose for themselves again.
+    Force {
+        candidate: Option<usize>,
+        sizes: Option<Sizes>,
+    },
+    /// The plan of this thread's latest call, and the candidates that it was chosen from.
+    Last,
+    /// Drops the plans and choices that are held in memory.
+    Forget,
+    CacheList,
+    CacheClear {
+        keep_choices: Option<bool>,
+    },
+    CacheExport,
+    CacheImport {
+        text: String,
+    },
+}
+
+/// Answers a request such as `{"command": "info"}`.
+pub fn control(request: &str) -> Result<String> {
+    let request = serde_json::from_str(request)
+        .map_err(|error| Error::Request(format!("cannot read the request: {error}")))?;
+    Ok(answer(request)?.to_string())
+}
+
+fn answer(request: Request) -> Result<Value> {
+    let store = Store::shared();
+    let forget = || registries_in_use().for_each(|registry| registry.forget());
+    Ok(match request {
+        Request::Info => json!({
+            "plans": registries_in_use().map(|registry| registry.plans()).sum::<usize>(),
+            "compiles": cuda::compiler::compiles(),
+            "disk_hits": store.hits(),
+            "trials": registries_in_use().map(|registry| registry.trials()).sum::<usize>(),
+            "loaded_kernels": cuda::loaded_kernels(),
+        }),
+        Request::Doctor => doctor(&store),
+        Request::Force { candidate, sizes } => {
+            let sizes = sizes.unwrap_or(Sizes::Fixed);
+            FORCED.set(candidate.map(|candidate| Forced { candidate, sizes }));
+            Value::Null
+        }
+        Request::Last => LAST.with_borrow(|last| json!(last.as_ref().map(|plan| plan.explain()))),
+        Request::Forget => {
+            forget();
+            Value::Null
+        }
+        Request::CacheList => exchange::list(&store),
+        Request::CacheClear { keep_choices } => {
+            let kernels = store.clear(Shelf::Kernels)?;
+            let choices =
+                if keep_choices == Some(true) { 0 } else { store.clear(Shelf::Choices)? };
+            forget();
+            json!({"kernels": kernels, "choices": choices})
+        }
+        Request::CacheExport => json!(exchange::export(&store)),
+        Request::CacheImport { text } => {
+            let present: Vec<_> = devices().filter_map(|device| device.registry().ok()).collect();
+            let outcome = exchange::import(&text, &present);
+            forget();
+            json!(outcome?)
+        }
+    })
+}
+
+fn devices() -> impl Iterator<Item = Device> {
+    [Device::Cpu].into_iter().chain(gpus())
+}
+
+fn gpus() -> impl Iterator<Item = Device> {
+    (0..cuda::driver::device_count().unwrap_or(0)).map(Device::Cuda)
+}
+
+/// Each part is an object with its facts, or with an `error` that says how to mend it.
+fn doctor(store: &Store) -> Value {
+    let facts = |found: Result<Value>| found.unwrap_or_else(|e| json!({"error": e.to_string()}));
+    let device = |device: Device| facts(device.registry().map(|it| json!({"name": it.identity()})));
+    let driver = cuda::driver::version().map(|version| json!({"version": version.to_string()}));
+    let nvrtc = cuda::compiler::Compiler::get()
+        .map(|nvrtc| json!({"version": nvrtc.version.to_string(), "path": nvrtc.path}));
+    json!({
+        "version": env!("CARGO_PKG_VERSION"),
+        "cpu": device(Device::Cpu),
+        "driver": facts(driver),
+        "nvrtc": facts(nvrtc),
+        "gpus": gpus().map(device).collect::<Vec<_>>(),
+        "cache": facts(store.check_writable().map(|()| json!({"path": exchange::folder(store)}))),
+    })
+}

@@ -1,0 +1,289 @@
+//! One device's plans, and how each is chosen.
+
+use std::cell::{Cell, RefCell};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use super::choices::{Choice, Choices};
+use super::summary::summary;
+use super::validate::validate;
+use super::{Call, keys, tuner};
+use crate::backend::{Backend, Sizes};
+use crate::problem::Problem;
+use crate::recent::RecentMap;
+use crate::report::report;
+use crate::store::Store;
+use crate::{Error, Result};
+
+pub const MAX_PLANS: usize = 4096;
+const MAX_LAYERS: usize = 1024;
+/// How many image sizes of one layer get kernels of their own.
+pub const FIXED_SIZES: usize = 3;
+/// The same for a caller who tunes, and so has chosen speed over the time that a new size takes.
+pub const FIXED_SIZES_WHEN_TUNING: usize = 8;
+
+thread_local! {
+    /// Overrides the choice of plan for this thread's calls.
+    pub static FORCED: Cell<Option<Forced>> = const { Cell::new(None) };
+    /// The plan of this thread's latest call.
+    pub static LAST: RefCell<Option<Arc<dyn Explain>>> = const { RefCell::new(None) };
+}
+
+/// A candidate, by its place in the back end's list.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Forced {
+    pub candidate: usize,
+    pub sizes: Sizes,
+}
+
+/// Why a plan has its configuration.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+enum Origin {
+    /// The back end's best guess, which tuning may yet replace.
+    Heuristic,
+    Deterministic,
+    Stored,
+    Tuned,
+    Forced,
+}
+
+struct Entry<B: Backend> {
+    backend: Arc<B>,
+    problem: Problem,
+    sizes: Sizes,
+    origin: Origin,
+    config: B::Config,
+    plan: B::Plan,
+}
+
+/// A plan of any back end, as `_control` shows it.
+pub trait Explain {
+    fn explain(&self) -> Value;
+}
+
+impl<B: Backend> Explain for Entry<B> {
+    fn explain(&self) -> Value {
+        let candidates = self.backend.candidates(&self.problem, self.sizes);
+        json!({
+            "device": self.backend.identity(),
+            "summary": summary(&self.problem),
+            "problem": self.problem,
+            "sizes": self.sizes,
+            "origin": self.origin,
+            "config": self.config,
+            "candidate": candidates.iter().position(|config| *config == self.config),
+            "candidates": candidates,
+            "flaw": self.backend.flaw(&self.plan),
+        })
+    }
+}
+
+/// A registry of any back end.
+pub trait AnyRegistry: Send + Sync {
+    /// # Safety
+    /// As for [`Backend::run`].
+    unsafe fn run(&self, call: Call, tune: bool) -> Result<()>;
+
+    fn identity(&self) -> &str;
+
+    fn plans(&self) -> usize;
+
+    /// How many candidates have been timed.
+    fn trials(&self) -> usize;
+
+    /// Stores a choice that was made elsewhere, if it applies.
+    fn adopt(&self, choice: Choice) -> Result<()>;
+
+    /// Drops all that is held in memory, as if the process were new.
+    fn forget(&self);
+}
+
+pub struct Registry<B: Backend> {
+    backend: Arc<B>,
+    plans: RecentMap<(Problem, Option<Forced>), Arc<Entry<B>>>,
+    /// The first shapes that each layer was seen with.
+    layers: RecentMap<Problem, Vec<Problem>>,
+    choices: Choices,
+    /// Held while tuning, so that threads neither repeat nor disturb each other's measurements.
+    tuning: Mutex<()>,
+    trials: AtomicUsize,
+}
+
+impl<B: Backend + 'static> Registry<B> {
+    pub fn new(backend: B, store: Arc<Store>) -> Self {
+        Self {
+            backend: Arc::new(backend),
+            plans: RecentMap::new(MAX_PLANS),
+            layers: RecentMap::new(MAX_LAYERS),
+            choices: Choices::new(store),
+            tuning: Mutex::new(()),
+            trials: AtomicUsize::new(0),
+        }
+    }
+
+    /// Makes and keeps the plan for a call that has none, or only a guess when it asks for tuning.
+    ///
+    /// # Safety
+    /// As for [`Backend::run`].
+    #[cold]
+    unsafe fn plan(&self, call: Call, forced: Option<Forced>, tune: bool) -> Result<Arc<Entry<B>>> {
+        let problem = call.problem;
+        let entry = if let Some(forced) = forced {
+            self.forced(problem, forced)?
+        } else if problem.numerics().deterministic {
+            // Not even the choice of sizes may depend on what the process has seen.
+            self.guess(problem, Sizes::Varying, Origin::Deterministic)?
+        } else {
+            let sizes = self.sizes_for(problem, tune);
+            match self.stored(problem) {
+                Some(entry) => entry,
+                // SAFETY: the caller vouches for the call.
+                None if tune && self.backend.can_time(call.host) => unsafe {
+                    self.tuned(call, sizes)?
+                },
+                None => self.guess(problem, sizes, Origin::Heuristic)?,
+            }
+        };
+        let Entry { origin, sizes, config, .. } = &entry;
+        report!(Debug, "plan for {}: {} ({origin:?}, {sizes:?})", summary(problem), json!(config));
+        Ok(self.plans.update((*problem, forced), |other| match other {
+            // Another thread may have finished tuning meanwhile.
+            Some(other) if other.origin != Origin::Heuristic => other,
+            _ => Arc::new(entry),
+        }))
+    }
+
+    /// Notes the problem's shape, and says whether its layer has had too many to compile for each.
+    fn sizes_for(&self, problem: &Problem, tune: bool) -> Sizes {
+        let shape = keys::shape(problem);
+        let limit = if tune { FIXED_SIZES_WHEN_TUNING } else { FIXED_SIZES };
+        let shapes = self.layers.update(keys::layer(problem), |shapes| {
+            let mut shapes = shapes.unwrap_or_default();
+            if shapes.len() < limit && !shapes.contains(&shape) {
+                shapes.push(shape);
+            }
+            shapes
+        });
+        if shapes.contains(&shape) { Sizes::Fixed } else { Sizes::Varying }
+    }
+
+    fn forced(&self, problem: &Problem, Forced { candidate, sizes }: Forced) -> Result<Entry<B>> {
+        let candidates = self.backend.candidates(problem, sizes);
+        let config = candidates.get(candidate).ok_or_else(|| {
+            let count = candidates.len();
+            Error::Request(format!("candidate {candidate} is forced, but there are only {count}"))
+        })?;
+        self.build(problem, config.clone(), sizes, Origin::Forced)
+    }
+
+    fn guess(&self, problem: &Problem, sizes: Sizes, origin: Origin) -> Result<Entry<B>> {
+        let best = self.backend.candidates(problem, sizes).into_iter().next();
+        let best = best.ok_or(Error::Inapplicable("there is no candidate"))?;
+        self.build(problem, best, sizes, origin)
+    }
+
+    /// Looks under both kinds of sizes: the process that tuned may have met them in another order.
+    fn stored(&self, problem: &Problem) -> Option<Entry<B>> {
+        let find = |sizes| self.choices.find(self.backend.identity(), problem, sizes);
+        [Sizes::Fixed, Sizes::Varying].into_iter().flat_map(find).find_map(|choice| {
+            let built = self
+                .config_of(&choice)
+                .and_then(|config| self.build(problem, config, choice.sizes, Origin::Stored));
+            if let Err(error) = &built {
+                report!(Info, "passing over a stored choice for {}: {error}", summary(problem));
+            }
+            built.ok()
+        })
+    }
+
+    /// # Safety
+    /// As for [`Backend::run`].
+    unsafe fn tuned(&self, call: Call, sizes: Sizes) -> Result<Entry<B>> {
+        let _alone = self.tuning.lock();
+        if let Some(entry) = self.stored(call.problem) {
+            return Ok(entry);
+        }
+        // SAFETY: the caller vouches for the call.
+        let (winner, trials) = unsafe { tuner::tune(&*self.backend, call, sizes) }?;
+        self.trials.fetch_add(trials, Relaxed);
+        let tuner::Timed { config, plan, time, .. } = winner;
+        let (backend, problem) = (self.backend.clone(), *call.problem);
+        self.choices.remember(Choice {
+            device: backend.identity().into(),
+            config: json!(config),
+            microseconds: tuner::microseconds(time),
+            sizes,
+            problem,
+        });
+        Ok(Entry { backend, problem, sizes, origin: Origin::Tuned, config, plan })
+    }
+
+    /// A choice's configuration, provided that the tuner could have arrived at it. No edit to a
+    /// file can therefore put before a kernel what the back end would not offer it.
+    fn config_of(&self, choice: &Choice) -> Result<B::Config> {
+        validate(&choice.problem)?;
+        let config = B::Config::deserialize(&choice.config)
+            .map_err(|error| Error::Request(format!("unknown configuration: {error}")))?;
+        let is_offered = self.backend.candidates(&choice.problem, choice.sizes).contains(&config);
+        crate::error::require(is_offered, "it is not among the problem's candidates")?;
+        Ok(config)
+    }
+
+    fn build(
+        &self,
+        problem: &Problem,
+        config: B::Config,
+        sizes: Sizes,
+        origin: Origin,
+    ) -> Result<Entry<B>> {
+        let plan = self.backend.build(problem, &config, sizes)?;
+        Ok(Entry { backend: self.backend.clone(), problem: *problem, sizes, origin, config, plan })
+    }
+}
+
+impl<B: Backend + 'static> AnyRegistry for Registry<B> {
+    unsafe fn run(&self, call: Call, tune: bool) -> Result<()> {
+        let forced = FORCED.get();
+        let serves = |entry: &Arc<Entry<B>>| {
+            !(tune && entry.origin == Origin::Heuristic && self.backend.can_time(call.host))
+        };
+        let entry = match self.plans.get(&(*call.problem, forced)).filter(serves) {
+            Some(entry) => entry,
+            // SAFETY: the caller vouches for the call.
+            None => unsafe { self.plan(call, forced, tune) }?,
+        };
+        // SAFETY: the plan is for the call's problem, and the caller vouches for the call.
+        let outcome = unsafe { self.backend.run(&entry.plan, call.operands, call.host) };
+        // This fails only in a thread that is ending.
+        let _ = LAST.try_with(|last| last.replace(Some(entry)));
+        outcome
+    }
+
+    fn identity(&self) -> &str {
+        self.backend.identity()
+    }
+
+    fn plans(&self) -> usize {
+        self.plans.len()
+    }
+
+    fn trials(&self) -> usize {
+        self.trials.load(Relaxed)
+    }
+
+    fn adopt(&self, choice: Choice) -> Result<()> {
+        let config = json!(self.config_of(&choice)?);
+        self.choices.save(Choice { config, ..choice })
+    }
+
+    fn forget(&self) {
+        self.plans.clear();
+        self.layers.clear();
+        self.choices.clear_memory();
+    }
+}

@@ -1,0 +1,128 @@
+//! Finds the fastest of a problem's candidates.
+
+use std::num::NonZero;
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use serde_json::json;
+
+use super::Call;
+use super::summary::summary;
+use crate::backend::{Backend, Sizes};
+use crate::problem::Problem;
+use crate::report::report;
+use crate::{Error, Result};
+
+/// Every candidate is timed once. Then, in each of these rounds, at most so many are timed again:
+/// the fastest so far, and those within this factor of it.
+const FINALS: [(usize, f64); 2] = [(5, 1.25), (3, 1.08)];
+const MAX_BUILD_THREADS: usize = 32;
+/// The compiler recurses deeply, and expects the stack of a main thread.
+const BUILD_STACK_BYTES: usize = 16 << 20;
+
+/// A candidate that has run.
+pub struct Timed<B: Backend> {
+    index: usize,
+    pub config: B::Config,
+    pub plan: B::Plan,
+    /// The least of its times, since whatever disturbs a measurement makes it longer.
+    pub time: Duration,
+}
+
+/// Returns the fastest candidate and how many were timed, or the first error if none can run.
+///
+/// # Safety
+/// As for [`Backend::run`].
+pub unsafe fn tune<B: Backend>(backend: &B, call: Call, sizes: Sizes) -> Result<(Timed<B>, usize)> {
+    let began = Instant::now();
+    let name = summary(call.problem);
+    let configs = backend.candidates(call.problem, sizes);
+    let plans = build_all(backend, call.problem, &configs, sizes);
+    let building = began.elapsed();
+    // SAFETY: the plans are for the call's problem, and the caller vouches for the call.
+    let time = |plan: &B::Plan| unsafe { backend.time(plan, call.operands, call.host) };
+
+    let (mut field, mut first_error) = (Vec::<Timed<B>>::new(), None);
+    for (index, (config, plan)) in configs.iter().zip(plans).enumerate() {
+        let timed = plan.and_then(|plan| match backend.flaw(&plan) {
+            // The first is what an untuned call runs, so it is always the time to beat.
+            Some(flaw) if index > 0 => Err(Error::Compile(flaw)),
+            _ => Ok(Timed { index, config: config.clone(), time: time(&plan)?, plan }),
+        });
+        match timed {
+            Ok(timed) => field.push(timed),
+            Err(error) => {
+                let reason = error.to_string().replace('\n', " | ");
+                report!(Debug, "candidate {index} of {name}: {} failed: {reason}", json!(config));
+                first_error.get_or_insert(error);
+            }
+        }
+    }
+    if field.is_empty() {
+        return Err(first_error.unwrap_or(Error::Inapplicable("there is no candidate")));
+    }
+
+    for (places, margin) in FINALS {
+        field.sort_by_key(|timed| timed.time);
+        let limit = field[0].time.mul_f64(margin);
+        let finalists = field.partition_point(|timed| timed.time <= limit).min(places);
+        if finalists == 1 {
+            break;
+        }
+        for timed in &mut field[..finalists] {
+            timed.time = time(&timed.plan).map_or(timed.time, |again| again.min(timed.time));
+        }
+    }
+
+    field.sort_by_key(|timed| (timed.time, timed.index));
+    for Timed { index, config, time, .. } in &field {
+        let time = microseconds(*time);
+        report!(Debug, "candidate {index} of {name}: {} {time:.2} µs", json!(config));
+    }
+    let trials = field.len();
+    let winner = field.swap_remove(0);
+    report!(
+        Info,
+        "tuned {name}: {} {:.2} µs, candidate {} of {} ({trials} ran; built in {building:.2?}, \
+         timed in {:.2?})",
+        json!(winner.config),
+        microseconds(winner.time),
+        winner.index,
+        configs.len(),
+        began.elapsed() - building,
+    );
+    Ok((winner, trials))
+}
+
+pub fn microseconds(time: Duration) -> f64 {
+    time.as_nanos() as f64 / 1e3
+}
+
+/// Builds on every core. No thread outlives the call, so the process may fork afterwards.
+fn build_all<B: Backend>(
+    backend: &B,
+    problem: &Problem,
+    configs: &[B::Config],
+    sizes: Sizes,
+) -> Vec<Result<B::Plan>> {
+    let plans: Vec<_> = configs.iter().map(|_| OnceLock::new()).collect();
+    let next = AtomicUsize::new(0);
+    let work = || {
+        loop {
+            let index = next.fetch_add(1, Relaxed);
+            let Some(config) = configs.get(index) else { break };
+            plans[index].get_or_init(|| backend.build(problem, config, sizes));
+        }
+    };
+    let cores = thread::available_parallelism().map_or(1, NonZero::get);
+    thread::scope(|scope| {
+        for _ in 1..cores.min(MAX_BUILD_THREADS).min(configs.len()) {
+            // A thread that cannot start leaves its share to the others.
+            let _ = thread::Builder::new().stack_size(BUILD_STACK_BYTES).spawn_scoped(scope, work);
+        }
+        work();
+    });
+    plans.into_iter().filter_map(OnceLock::into_inner).collect()
+}

@@ -1,0 +1,87 @@
+//! Checks a problem that came from a file. Those from operators are valid by construction.
+
+use crate::error::require;
+use crate::problem::{
+    Activation, Axis, ConvLayout, ConvPass, ConvProblem, DType, MAX_ALIGNMENT, MatmulProblem,
+    MatrixLayout, Problem,
+};
+use crate::{Error, Result};
+
+const MAX_SIZE: usize = (1 << 31) - 1;
+/// More elements than any device holds, and few enough that sums of such counts cannot overflow.
+const MAX_ELEMENTS: u128 = 1 << 40;
+
+pub fn validate(problem: &Problem) -> Result<()> {
+    let numerics = problem.numerics();
+    let checks = || {
+        require(!numerics.tf32 || numerics.dtype == DType::Float32, "TF32 needs float32")?;
+        match problem {
+            Problem::Conv(conv) => check_conv(conv),
+            Problem::Matmul(matmul) => check_matmul(matmul),
+        }
+    };
+    checks().map_err(|error| match error {
+        Error::Inapplicable(reason) => Error::Request(format!("impossible problem: {reason}")),
+        other => other,
+    })
+}
+
+fn check_conv(conv: &ConvProblem) -> Result<()> {
+    check_sizes(&[conv.batch, conv.groups, conv.in_channels, conv.out_channels])?;
+    for axis in conv.axes {
+        let Axis { input, filter, stride, padding, dilation } = axis;
+        check_sizes(&[input, filter, stride, dilation, padding.max(1)])?;
+        check_sizes(&[input + 2 * padding])?;
+        require(axis.reach() < input + 2 * padding, "the filter is larger than the image")?;
+    }
+    let is_plain = !conv.has_bias && conv.activation == Activation::Identity;
+    require(is_plain || conv.pass == ConvPass::Forward, "a gradient has a bias or an activation")?;
+    let tensors = [
+        (ConvPass::InputGrad, conv.input_shape(), conv.input),
+        (ConvPass::WeightGrad, conv.weight_shape(), conv.weight),
+        (ConvPass::Forward, conv.output_shape(), conv.output),
+    ];
+    for (written_by, shape, layout) in tensors {
+        check_tensor(&shape, &layout.strides, layout.alignment, conv.numerics.dtype)?;
+        require(written_by != conv.pass || is_dense(shape, layout), "the result is not dense")?;
+    }
+    Ok(())
+}
+
+fn check_matmul(matmul: &MatmulProblem) -> Result<()> {
+    let check_factor = |outer, layout: MatrixLayout| {
+        let strides = [layout.outer_stride, layout.depth_stride];
+        check_tensor(&[outer, matmul.depth], &strides, layout.alignment, matmul.numerics.dtype)
+    };
+    check_factor(matmul.rows, matmul.input)?;
+    check_factor(matmul.columns, matmul.weight)?;
+    check_tensor(&[matmul.rows, matmul.columns], &[0, 0], MAX_ALIGNMENT, matmul.numerics.dtype)?;
+    match matmul.up_weight {
+        Some(layout) => check_factor(matmul.columns, layout),
+        None => require(!matmul.has_up_bias, "a second bias has no second weight"),
+    }
+}
+
+fn check_sizes(sizes: &[usize]) -> Result<()> {
+    require(sizes.iter().all(|size| (1..=MAX_SIZE).contains(size)), "a size is 0, or 2^31 or more")
+}
+
+fn check_tensor(shape: &[usize], strides: &[usize], alignment: usize, dtype: DType) -> Result<()> {
+    check_sizes(shape)?;
+    let dimensions = || shape.iter().zip(strides).map(|(&size, &by)| (size as u128, by as u128));
+    let count = dimensions().fold(1u128, |count, (size, _)| count.saturating_mul(size));
+    let last: u128 = dimensions().map(|(size, stride)| (size - 1) * stride).sum();
+    require(count.max(last) < MAX_ELEMENTS, "a tensor is too large")?;
+    let is_canonical = dimensions().all(|(size, stride)| size > 1 || stride == 0);
+    require(is_canonical, "a dimension of size 1 has a stride")?;
+    let is_possible = (dtype.bytes()..=MAX_ALIGNMENT).contains(&alignment);
+    require(is_possible && alignment.is_power_of_two(), "no tensor has such an alignment")
+}
+
+fn is_dense(shape: [usize; 5], layout: ConvLayout) -> bool {
+    let mut dimensions: Vec<_> = layout.strides.into_iter().zip(shape).collect();
+    dimensions.retain(|&(_, size)| size > 1);
+    dimensions.sort_unstable();
+    let extend = |count, (stride, size)| (stride == count).then(|| count * size);
+    layout.alignment == MAX_ALIGNMENT && dimensions.into_iter().try_fold(1, extend).is_some()
+}
