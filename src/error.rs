@@ -38,6 +38,12 @@ pub enum Error {
         /// The size of the request.
         bytes: usize,
     },
+    /// An error that came through libtorch, as all those of a called operator do.
+    #[error("{0}")]
+    Torch(String),
+    /// A panic, caught before it reached the caller.
+    #[error("internal error, which is a bug in Naiad: {0}")]
+    Internal(String),
 }
 
 /// Refuses a configuration, for the given reason, unless `condition` holds.

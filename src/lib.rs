@@ -2,11 +2,16 @@
 
 #[doc(hidden)]
 pub mod backend;
+#[cfg(feature = "plugin")]
+#[doc(hidden)]
+pub mod bridge;
 #[doc(hidden)]
 pub mod cpu;
 #[doc(hidden)]
 pub mod cuda;
 mod error;
+#[cfg(feature = "plugin")]
+mod ops;
 #[doc(hidden)]
 pub mod problem;
 mod recent;

@@ -1,0 +1,30 @@
+// The arithmetic that is left to ATen: elementwise derivatives, bias sums, and sums over nothing.
+#pragma once
+
+#include "kernels.h"
+
+namespace naiad::pointwise {
+
+// The gradient before an activation. `value` is its input; for relu its output serves too.
+Tensor activation_backward(const Tensor& grad, const Tensor& value, std::string_view activation);
+
+// The gradients of `act(gate) * up`, for `gate` and for `up`.
+Tensor gate_backward(const Tensor& grad, const Tensor& gate, const Tensor& up,
+                     std::string_view activation);
+Tensor up_backward(const Tensor& grad, const Tensor& gate, std::string_view activation);
+
+// The sum over every dimension but the channels'.
+Tensor bias_backward(const Tensor& grad, int64_t channel_dim);
+
+// The sum of two gradients. An undefined one is zero.
+Tensor accumulate(const Tensor& first, const Tensor& second);
+
+// Writes `act(bias)` along the channels. An undefined bias is zero.
+void fill_empty_sum(const Tensor& result, int64_t channel_dim, const Tensor& bias,
+                    std::string_view activation = "identity");
+
+// Writes `act(b1) * b2` along the last dimension.
+void fill_empty_gate(const Tensor& result, const Tensor& b1, const Tensor& b2,
+                     std::string_view activation);
+
+}  // namespace naiad::pointwise

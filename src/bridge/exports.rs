@@ -1,0 +1,55 @@
+//! The functions that the C++ shim calls.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use super::ffi::{ConvCall, MatmulCall, Settings, TensorView, Verdict, Workspace};
+use super::host::TorchHost;
+use crate::ops::{self, Job};
+use crate::{Error, Result, registry};
+
+pub fn check_conv(call: &ConvCall) -> Result<Verdict> {
+    without_panics(|| ops::conv::check(call))
+}
+
+pub fn check_matmul(call: &MatmulCall) -> Result<Verdict> {
+    without_panics(|| ops::matmul::check(call))
+}
+
+pub fn has_even_rows(tensor: &TensorView) -> bool {
+    tensor.row_stride().is_some()
+}
+
+/// # Safety
+/// The views must describe live tensors, the results newly allocated. Their device must be current.
+pub unsafe fn run_conv(call: &ConvCall, settings: &Settings, space: &Workspace) -> Result<()> {
+    // SAFETY: passed on to the caller.
+    without_panics(|| unsafe { run(&ops::conv::job(call, settings)?, settings, space) })
+}
+
+/// # Safety
+/// As for [`run_conv`].
+pub unsafe fn run_matmul(call: &MatmulCall, settings: &Settings, space: &Workspace) -> Result<()> {
+    // SAFETY: passed on to the caller.
+    without_panics(|| unsafe { run(&ops::matmul::job(call, settings)?, settings, space) })
+}
+
+pub fn control(request: &str) -> Result<String> {
+    without_panics(|| registry::control(request))
+}
+
+/// # Safety
+/// The job must come from the views of live tensors, and its results must overlap nothing.
+unsafe fn run(job: &Job, settings: &Settings, workspace: &Workspace) -> Result<()> {
+    let host = TorchHost { stream: settings.stream, workspace };
+    // SAFETY: the problem's layouts and the operands were read from the same views.
+    unsafe { registry::run(job.device, &job.problem, &job.operands, &host, settings.tune) }
+}
+
+/// Turns a panic, which would abort the process at the bridge, into an error.
+fn without_panics<T>(body: impl FnOnce() -> Result<T>) -> Result<T> {
+    catch_unwind(AssertUnwindSafe(body)).unwrap_or_else(|panic| {
+        let text = panic.downcast_ref::<String>().map(String::as_str);
+        let text = text.or(panic.downcast_ref::<&str>().copied());
+        Err(Error::Internal(text.unwrap_or("a panic with no message").into()))
+    })
+}
