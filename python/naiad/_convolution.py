@@ -126,6 +126,13 @@ def _spread(
 _spread = getattr(torch.jit, "script_if_tracing", lambda function: function)(_spread)
 
 
+def _may_be_autocast(output: Tensor) -> bool:
+    if torch.jit.is_scripting():  # TorchScript cannot ask about a given device.
+        return True
+    else:
+        return torch.is_autocast_enabled(output.device.type)
+
+
 def convolve_transposed(
     input: Tensor,
     weight: Tensor,
@@ -146,5 +153,8 @@ def convolve_transposed(
             f"conv_transpose{len(stride)}d: expected bias of shape [{channels}], "
             f"got {list(bias.shape)}"
         )
-    # Under autocast the output may be narrower than the bias.
+    if bias.dtype != output.dtype and not _may_be_autocast(output):
+        raise RuntimeError(
+            f"conv_transpose{len(stride)}d: expected bias of dtype {output.dtype}, got {bias.dtype}"
+        )
     return output + bias.to(output.dtype).view([-1] + [1] * len(stride))

@@ -161,7 +161,7 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """As `torch.nn.functional.linear`."""
     if weight.dim() == 1:
         output = _linear(input, weight.unsqueeze(0)).squeeze(-1)
-    elif bias is None or bias.dim() == 1:
+    elif bias is None or (bias.dim() == 1 and bias.size(0) != 1):
         return _linear(input, weight, bias)
     else:
         output = _linear(input, weight)
