@@ -153,7 +153,8 @@ class WithDropout(FusedGate):
         return self._project_down(self.act(self.wi_0(hidden_states)) * self.wi_1(hidden_states))
 
     def _project_down(self, inner: Tensor) -> Tensor:
-        inner, weight = self.dropout(inner), self.wo.weight
+        inner = self.dropout(inner)
+        weight = self.wo.weight
         if (
             isinstance(weight, torch.Tensor)
             and inner.dtype != weight.dtype
