@@ -3,10 +3,17 @@
 Importing the package registers the operators under `torch.ops.triton`.
 """
 
+import torch
+
 from naiad._library import cache_info, library_path
 
 # isort: split
 from naiad import functional, nn
-from naiad._patch import patch, unpatch
+from naiad._patch import Decision, patch, unpatch
 
-__all__ = ["cache_info", "functional", "library_path", "nn", "patch", "unpatch"]
+if torch.distributed.is_available():
+    from naiad import _sharding
+
+    _sharding.register()
+
+__all__ = ["Decision", "cache_info", "functional", "library_path", "nn", "patch", "unpatch"]
