@@ -27,8 +27,34 @@ def _find() -> Path:
     )
 
 
-_PATH = _find()
-torch.ops.load_library(str(_PATH))
+def _check_torch(library: Path) -> None:
+    """Loading a library that was built for another torch could crash, so this comes first."""
+    record = library.with_name("built_for.json")
+    if not record.is_file():  # Only a wheel has one.
+        return
+    built_for = json.loads(record.read_text(encoding="utf-8"))["torch"]
+    if built_for != torch.__version__.partition("+")[0]:
+        raise ImportError(
+            f"Naiad was built for torch {built_for}, but torch {torch.__version__} is installed. "
+            "Build it again with `pip install --force-reinstall --no-deps --no-cache-dir "
+            f"<Naiad's source or git URL>`, or go back with `pip install torch=={built_for}`."
+        )
+
+
+def _load() -> Path:
+    library = _find()
+    _check_torch(library)
+    try:
+        torch.ops.load_library(str(library))
+    except OSError as error:
+        raise ImportError(
+            f"{library} does not load with torch {torch.__version__}: {error.__cause__ or error}. "
+            "Each release of torch needs its own build of Naiad."
+        ) from error
+    return library
+
+
+_PATH = _load()
 
 
 def library_path() -> str:

@@ -1,0 +1,62 @@
+"""Finding and loading the library, and `python -m naiad doctor`."""
+
+import json
+
+import pytest
+import torch
+
+import naiad
+from naiad import _library, doctor
+from naiad.__main__ import main
+
+
+@pytest.fixture
+def library(tmp_path, monkeypatch):
+    """Where the loader now looks."""
+    path = tmp_path / "libnaiad.so"
+    monkeypatch.setenv("NAIAD_LIBRARY", str(path))
+    return path
+
+
+def record_release(library, release):
+    library.with_name("built_for.json").write_text(json.dumps({"version": 1, "torch": release}))
+
+
+def test_a_missing_library_is_named(library):
+    with pytest.raises(ImportError, match=r"NAIAD_LIBRARY is .*libnaiad\.so, which is not a file"):
+        _library._load()
+
+
+def test_another_torch_is_refused_before_loading(library):
+    library.write_text("loading this would fail in another way")
+    record_release(library, "2.0.1")
+    with pytest.raises(ImportError) as error:
+        _library._load()
+    for part in ("built for torch 2.0.1", torch.__version__, "pip install --force-reinstall"):
+        assert part in str(error.value)
+
+
+def test_a_library_that_does_not_load_is_explained(library):
+    library.write_text("cut short")
+    record_release(library, torch.__version__.partition("+")[0])
+    with pytest.raises(ImportError, match=r"does not load with torch .*too short"):
+        _library._load()
+
+
+def test_the_doctor_reports_and_runs_each_operator(device, capsys):
+    assert main(["doctor"]) == 0
+    lines = capsys.readouterr().out.splitlines()
+    assert {"torch", "NVRTC", "Driver", "Cache"} <= {line.split(" ")[0] for line in lines}
+    assert naiad.library_path() in lines[0]
+    assert any(line.startswith(f"Operators on {device}") for line in lines)
+    assert sum(" ok " in line for line in lines) == 8 * (1 + torch.cuda.device_count())
+
+
+def test_the_doctor_tells_of_wrong_results_and_errors(monkeypatch, capsys):
+    one = torch.ones(3)
+    checks = [("wrong", lambda: 1.01 * one, one), ("raises", lambda: one.view(2), one)]
+    monkeypatch.setattr(doctor, "_checks", lambda device: checks)
+    assert main(["doctor"]) == 1
+    output = " ".join(capsys.readouterr().out.split())
+    assert "wrong FAILED 1.0e-02" in output
+    assert "raises FAILED shape '[2]' is invalid" in output
