@@ -1,0 +1,146 @@
+"""`python -m naiad bench`, on shapes that take no time."""
+
+import csv
+import json
+import math
+import os
+import subprocess
+import sys
+import time
+from dataclasses import replace
+
+import pytest
+import torch
+
+from naiad.__main__ import main
+from naiad.bench import cases, measure, report, results, rows, workloads
+from naiad.bench.worker import JobFailed, Worker
+
+CONV = {
+    "name": "tiny",
+    "batch": 4,
+    "in_channels": 8,
+    "size": [32, 33],
+    "out_channels": 16,
+    "kernel": [3, 2],
+    "stride": [2, 1],
+    "padding": [1, 0],
+    "dilation": [1, 1],
+    "groups": 1,
+}
+PRODUCT = {"name": "tiny", "rows": 64, "in_features": 256, "out_features": 512}
+
+
+@pytest.fixture
+def shapes(tmp_path):
+    path = tmp_path / "shapes.json"
+    path.write_text(json.dumps({"conv": [CONV], "linear": [PRODUCT], "gated_proj": [PRODUCT]}))
+    return path
+
+
+def result(name, speedup, **fields):
+    return results.Result("conv", name, "bf16", "nchw", "fprop", "tuned", speedup=speedup, **fields)
+
+
+def test_every_suite_runs_and_is_published(device, shapes, tmp_path):
+    table = tmp_path / "out" / "results.csv"
+    flags = f"""--device {device} --suite {" ".join(rows.SUITES)} models --name tiny lenet*
+        --math {"tf32" if device == "cuda" else "fp32"} --layout nchw nhwc crsk
+        --peer cudnn cublas eager --seconds 0.001 --jobs 2 --no-chart"""
+    command = [sys.executable, "-m", "naiad", "bench", "--workloads", shapes, "--output", table]
+    done = subprocess.run([*command, *flags.split()], capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    with table.open() as file:
+        lines = list(csv.DictReader(file))
+    assert len(lines) == 9 + 1 + 1 + 2 + 1 + 2
+    for line in lines:
+        ratio = float(line["best_peer_us"]) / float(line["naiad_us"])
+        assert float(line["speedup"]) == pytest.approx(ratio, rel=1e-4)
+        assert 0 < float(line["error"]) < 2e-3
+        assert line["untuned_us"] or line["suite"] == "models"
+    assert "| conv | " in done.stdout
+    assert "## linear_backward, tuned" in table.with_suffix(".md").read_text()
+
+
+@pytest.mark.parametrize("factor", [1.001, math.nan])
+def test_a_wrong_answer_fails_its_row(monkeypatch, factor):
+    build = cases.build
+
+    def wrong(row, device):
+        return replace(build(row, device), to_torch_order=lambda result: result * factor)
+
+    monkeypatch.setattr(cases, "build", wrong)
+    row = rows.Row("conv", "tiny", "fp32", "nchw", "fprop", workloads.Conv(**CONV))
+    options = measure.Options(torch.device("cpu"), False, 0.001, ["eager"], candidates=False)
+    assert "error above 1e-05: naiad" in measure.measure(row, options).failure
+
+
+def test_a_job_that_raises_dies_or_hangs_costs_only_itself():
+    worker = Worker()
+    try:
+        for timeout, job, argument, reason in [
+            (60, int, "x", "ValueError"),
+            (60, os._exit, 3, "died with status 3"),
+            (0.1, time.sleep, 60, "no result after 0.1 s"),
+        ]:
+            with pytest.raises(JobFailed, match=reason):
+                worker.call(timeout, job, argument)
+            assert worker.call(60, abs, -2) == 2
+    finally:
+        worker.close()
+
+
+def test_means_are_geometric_and_leave_failures_out():
+    measured = [result("a", 8.0), result("b", 0.5), result("c", 99.0, failure="wrong")]
+    assert "| 3 (1 failed) | 2.00 | 0.50 b |" in report.means(measured)
+
+
+def test_merging_keeps_the_last_result_of_each_row(tmp_path):
+    pytest.importorskip("matplotlib")
+    first, second, merged = (tmp_path / f"{name}.csv" for name in ("first", "second", "all"))
+    results.write(first, [result("a", 1.0), result("b", 2.0)])
+    results.write(second, [result("a", 3.0)])
+    assert main(["bench", "--merge", str(first), str(second), "--output", str(merged)]) == 0
+    assert results.read(merged) == [result("a", 3.0), result("b", 2.0)]
+    assert merged.with_suffix(".png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_another_programs_table_is_left_alone(tmp_path, capsys):
+    source, table = tmp_path / "run.csv", tmp_path / "accounts.csv"
+    results.write(source, [result("a", 1.0)])
+    table.write_text("date,amount\n")
+    assert main(["bench", "--merge", str(source), "--output", str(table)]) == 2
+    assert "accounts.csv, line 1" in capsys.readouterr().err
+    assert table.read_text() == "date,amount\n"
+
+
+def test_filters_narrow_the_rows(capsys):
+    flags = "--list --device cuda --name resnet-?-3x3 --math bf16 --layout nhwc --pass bprop"
+    assert main(["bench", *flags.split()]) == 0
+    assert capsys.readouterr().out.split() == ["conv", "resnet-7-3x3", "bf16", "nhwc", "bprop"]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("{", "shapes.json"),
+        ({"pool": []}, "'pool' is not one of the lists"),
+        ({"conv": [CONV, CONV | {"groups": 3}]}, "entry 2 of conv: 3 groups"),
+        ({"conv": [CONV | {"stride": [0, 1]}]}, "stride is [0, 1]"),
+        ({"linear": [{"name": "half"}]}, "entry 1 of linear"),
+        ({}, "no row passes"),
+    ],
+)
+def test_a_fault_in_the_shapes_is_located(shapes, capsys, content, message):
+    shapes.write_text(content if isinstance(content, str) else json.dumps(content))
+    assert main(["bench", "--list", "--device", "cpu", "--workloads", str(shapes)]) == 2
+    assert message in capsys.readouterr().err
+
+
+def test_the_floor_is_the_slower_of_memory_and_arithmetic():
+    def floor(count):
+        shape = workloads.Product("mlp", count, 4096, 11264, weights=2)
+        return rows.Row("gated_proj", "mlp", "bf16", "", "forward", shape).h100_floor_us()
+
+    assert floor(1) == pytest.approx(184.58e6 / 3.25e6, rel=1e-4)
+    assert floor(4096) == pytest.approx(4 * 4096 * 4096 * 11264 / 800e6)
