@@ -2,6 +2,7 @@
 
 fn main() {
     println!("cargo::rerun-if-changed=build.rs");
+    println!("cargo::rustc-check-cfg=cfg(libtorch_cuda)");
     #[cfg(feature = "plugin")]
     if let Err(message) = shim::build() {
         println!("cargo::error={message}");
@@ -21,8 +22,7 @@ mod shim {
     const PLAIN: [&str; 3] = ["csrc/register.cpp", "csrc/autograd.cpp", "csrc/pointwise.cpp"];
 
     /// Prints torch's folder without importing it, which takes seconds.
-    const FIND_TORCH: &str =
-        "from importlib.util import find_spec; print(*find_spec('torch').submodule_search_locations)";
+    const FIND_TORCH: &str = "from importlib.util import find_spec; print(*find_spec('torch').submodule_search_locations)";
 
     pub fn build() -> Result<(), String> {
         println!("cargo::rerun-if-changed=csrc");
@@ -59,7 +59,8 @@ mod shim {
                  or set LIBTORCH to the folder that holds libtorch's include/ and lib/.",
             )?;
             let part = |name, folder: &str, proof: &str| {
-                let folder = variable(name).map_or_else(|| root.clone(), PathBuf::from).join(folder);
+                let folder =
+                    variable(name).map_or_else(|| root.clone(), PathBuf::from).join(folder);
                 if !folder.join(proof).exists() {
                     return Err(format!("{} holds no {proof}", folder.display()));
                 }
@@ -96,6 +97,9 @@ mod shim {
             // The plugin alone binds to the libtorch that its host has loaded, and names no folder.
             if cfg!(feature = "tch") {
                 println!("cargo::rustc-link-arg=-Wl,-rpath,{}", self.lib.display());
+            }
+            if self.lib.join("libtorch_cuda.so").exists() {
+                println!("cargo::rustc-cfg=libtorch_cuda");
             }
             Ok(())
         }

@@ -1,4 +1,5 @@
 //! Convolution, linear and fused gated projection for libtorch, on kernels tuned for each shape.
+#![cfg_attr(feature = "tch", doc = include_str!("front_end/overview.md"))]
 
 #[doc(hidden)]
 pub mod backend;
@@ -10,6 +11,8 @@ pub mod cpu;
 #[doc(hidden)]
 pub mod cuda;
 mod error;
+#[cfg(feature = "tch")]
+mod front_end;
 #[cfg(feature = "plugin")]
 mod ops;
 #[doc(hidden)]
@@ -21,4 +24,6 @@ mod report;
 mod store;
 
 pub use error::{Error, Result};
+#[cfg(feature = "tch")]
+pub use front_end::*;
 pub use problem::Activation;
