@@ -4,7 +4,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::plans::{FORCED, Forced, LAST};
-use super::{Device, exchange, registries_in_use};
+use super::{Device, devices, exchange, shapes};
 use crate::backend::Sizes;
 use crate::store::{Shelf, Store};
 use crate::{Error, Result, cuda};
@@ -25,6 +25,10 @@ enum Request {
     Last,
     /// Drops the plans and choices that are held in memory.
     Forget,
+    /// The shapes in the text of a recording, for `triton::_tune`.
+    ReadShapes {
+        text: String,
+    },
     CacheList,
     CacheClear {
         keep_choices: Option<bool>,
@@ -44,13 +48,13 @@ pub fn control(request: &str) -> Result<String> {
 
 fn answer(request: Request) -> Result<Value> {
     let store = Store::shared();
-    let forget = || registries_in_use().for_each(|registry| registry.forget());
+    let forget = || devices::in_use().for_each(|registry| registry.forget());
     Ok(match request {
         Request::Info => json!({
-            "plans": registries_in_use().map(|registry| registry.plans()).sum::<usize>(),
+            "plans": devices::in_use().map(|registry| registry.plans()).sum::<usize>(),
             "compiles": cuda::compiler::compiles(),
             "disk_hits": store.hits(),
-            "trials": registries_in_use().map(|registry| registry.trials()).sum::<usize>(),
+            "trials": devices::in_use().map(|registry| registry.trials()).sum::<usize>(),
             "loaded_kernels": cuda::loaded_kernels(),
         }),
         Request::Doctor => doctor(&store),
@@ -64,6 +68,7 @@ fn answer(request: Request) -> Result<Value> {
             forget();
             Value::Null
         }
+        Request::ReadShapes { text } => json!(shapes::read(&text)),
         Request::CacheList => exchange::list(&store),
         Request::CacheClear { keep_choices } => {
             let kernels = store.clear(Shelf::Kernels)?;
@@ -74,7 +79,8 @@ fn answer(request: Request) -> Result<Value> {
         }
         Request::CacheExport => json!(exchange::export(&store)),
         Request::CacheImport { text } => {
-            let present: Vec<_> = devices().filter_map(|device| device.registry().ok()).collect();
+            let present: Vec<_> =
+                all_devices().filter_map(|device| device.registry().ok()).collect();
             let outcome = exchange::import(&text, &present);
             forget();
             json!(outcome?)
@@ -82,7 +88,7 @@ fn answer(request: Request) -> Result<Value> {
     })
 }
 
-fn devices() -> impl Iterator<Item = Device> {
+fn all_devices() -> impl Iterator<Item = Device> {
     [Device::Cpu].into_iter().chain(gpus())
 }
 

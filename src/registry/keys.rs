@@ -3,7 +3,7 @@
 //! Each is a `Problem` with some fields rounded or blanked, and is only ever compared.
 
 use crate::backend::Sizes;
-use crate::problem::{ConvLayout, MatmulProblem, MatrixLayout, Problem};
+use crate::problem::{ConvLayout, ConvProblem, MatmulProblem, MatrixLayout, Problem};
 
 /// Blanks the batch or the rows. Problems that are then equal share kernels with fixed sizes.
 pub fn shape(problem: &Problem) -> Problem {
@@ -23,7 +23,13 @@ pub fn bucket(problem: &Problem, sizes: Sizes) -> Problem {
         (_, Sizes::Varying) => with_sizes(problem, round),
         (_, Sizes::Fixed) => *problem,
     };
-    with_batch(&sized, round)
+    // A bias costs too little to change which kernel is fastest.
+    match with_batch(&sized, round) {
+        Problem::Conv(conv) => Problem::Conv(ConvProblem { has_bias: false, ..conv }),
+        Problem::Matmul(matmul) => {
+            Problem::Matmul(MatmulProblem { has_bias: false, has_up_bias: false, ..matmul })
+        }
+    }
 }
 
 fn with_batch(problem: &Problem, change: fn(usize) -> usize) -> Problem {

@@ -2,36 +2,26 @@
 
 mod choices;
 mod control;
+mod devices;
 mod exchange;
 mod keys;
 mod plans;
+mod shapes;
 mod summary;
+#[cfg(test)]
+mod tests;
 mod tuner;
 mod validate;
 
-use std::sync::{LazyLock, OnceLock};
+use std::sync::LazyLock;
 
 pub use control::control;
+pub use devices::Device;
 
-use self::plans::{AnyRegistry, Registry};
-use crate::Result;
+use self::shapes::Shape;
 use crate::backend::{Host, Operands};
-use crate::cpu::CpuBackend;
-use crate::cuda::CudaBackend;
-use crate::problem::Problem;
-use crate::store::Store;
-
-/// Where a call's tensors are.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub enum Device {
-    /// Main memory.
-    Cpu,
-    /// The GPU with this ordinal.
-    Cuda(u8),
-}
-
-/// Each device's registry, made on first use and never dropped: at exit the driver may have gone.
-static REGISTRIES: [OnceLock<Box<dyn AnyRegistry>>; 257] = [const { OnceLock::new() }; 257];
+use crate::problem::{DType, MAX_ALIGNMENT, Problem};
+use crate::{Error, Result};
 
 static AUTOTUNE: LazyLock<bool> = LazyLock::new(|| {
     let setting = std::env::var("NAIAD_AUTOTUNE").unwrap_or_default().to_ascii_lowercase();
@@ -55,33 +45,44 @@ pub unsafe fn run(
     unsafe { device.registry()?.run(call, tune || *AUTOTUNE) }
 }
 
+/// Memory that stands in for a problem's tensors. It should hold random values: zeros run faster.
+#[derive(Debug, Clone, Copy)]
+pub struct Arena {
+    /// Where it is.
+    pub device: Device,
+    /// The type of its values.
+    pub dtype: DType,
+    /// Its first byte.
+    pub start: *mut u8,
+    /// Its length.
+    pub bytes: usize,
+}
+
+/// Tunes the shape on one line of a recording, unless it has a stored choice.
+///
+/// # Safety
+/// `arena` must be live memory that may be overwritten, and `host` must serve its device.
+pub unsafe fn tune_recorded(line: &str, arena: Arena, host: &dyn Host) -> Result<()> {
+    let shape = Shape::parse(line)?;
+    let (operands, bytes) = shape.lay_out(arena.start);
+    let (device, dtype) = (shape.device, shape.problem.numerics().dtype);
+    let is_aligned = arena.start.addr().is_multiple_of(MAX_ALIGNMENT);
+    if (device, dtype) != (arena.device.into(), arena.dtype) || bytes > arena.bytes || !is_aligned {
+        return Err(Error::Argument {
+            argument: "arena",
+            expected: format!("{bytes} aligned bytes of {dtype:?} on {device:?}"),
+            actual: format!("{arena:?}"),
+        });
+    }
+    let call = Call { problem: &shape.problem, operands: &operands, host };
+    // SAFETY: the problem is valid, and its tensors lie apart within the arena.
+    unsafe { arena.device.registry()?.tune(call, shape.sizes) }
+}
+
 /// A problem, with what it takes to run it.
 #[derive(Clone, Copy)]
 struct Call<'a> {
     problem: &'a Problem,
     operands: &'a Operands,
     host: &'a dyn Host,
-}
-
-impl Device {
-    fn registry(self) -> Result<&'static dyn AnyRegistry> {
-        let slot = match self {
-            Self::Cpu => &REGISTRIES[0],
-            Self::Cuda(ordinal) => &REGISTRIES[1 + usize::from(ordinal)],
-        };
-        if let Some(registry) = slot.get() {
-            return Ok(registry.as_ref());
-        }
-        let store = Store::shared();
-        let registry: Box<dyn AnyRegistry> = match self {
-            Self::Cpu => Box::new(Registry::new(CpuBackend::new(), store)),
-            Self::Cuda(ordinal) => Box::new(Registry::new(CudaBackend::new(ordinal)?, store)),
-        };
-        Ok(slot.get_or_init(|| registry).as_ref())
-    }
-}
-
-/// The registries of the devices that this process has used.
-fn registries_in_use() -> impl Iterator<Item = &'static dyn AnyRegistry> {
-    REGISTRIES.iter().filter_map(|slot| Some(slot.get()?.as_ref()))
 }

@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::choices::{Choice, Choices};
+use super::shapes::{DeviceKind, Recorder};
 use super::summary::summary;
 use super::validate::validate;
 use super::{Call, keys, tuner};
@@ -89,6 +90,12 @@ pub trait AnyRegistry: Send + Sync {
     /// As for [`Backend::run`].
     unsafe fn run(&self, call: Call, tune: bool) -> Result<()>;
 
+    /// Finds and stores the fastest candidate, unless one is stored already.
+    ///
+    /// # Safety
+    /// As for [`Backend::run`].
+    unsafe fn tune(&self, call: Call, sizes: Sizes) -> Result<()>;
+
     fn identity(&self) -> &str;
 
     fn plans(&self) -> usize;
@@ -112,6 +119,7 @@ pub struct Registry<B: Backend> {
     /// Held while tuning, so that threads neither repeat nor disturb each other's measurements.
     tuning: Mutex<()>,
     trials: AtomicUsize,
+    recorder: Option<(DeviceKind, Arc<Recorder>)>,
 }
 
 impl<B: Backend + 'static> Registry<B> {
@@ -123,7 +131,23 @@ impl<B: Backend + 'static> Registry<B> {
             choices: Choices::new(store),
             tuning: Mutex::new(()),
             trials: AtomicUsize::new(0),
+            recorder: None,
         }
+    }
+
+    /// Notes each problem that could be tuned.
+    pub fn recording(self, device: DeviceKind, recorder: Option<Arc<Recorder>>) -> Self {
+        Self { recorder: recorder.map(|recorder| (device, recorder)), ..self }
+    }
+
+    /// # Safety
+    /// As for [`Backend::run`].
+    unsafe fn launch(&self, entry: Arc<Entry<B>>, call: Call) -> Result<()> {
+        // SAFETY: passed on to the caller.
+        let outcome = unsafe { self.backend.run(&entry.plan, call.operands, call.host) };
+        // This fails only in a thread that is ending.
+        let _ = LAST.try_with(|last| last.replace(Some(entry)));
+        outcome
     }
 
     /// Makes and keeps the plan for a call that has none, or only a guess when it asks for tuning.
@@ -140,6 +164,9 @@ impl<B: Backend + 'static> Registry<B> {
             self.guess(problem, Sizes::Varying, Origin::Deterministic)?
         } else {
             let sizes = self.sizes_for(problem, tune);
+            if let Some((device, recorder)) = &self.recorder {
+                recorder.note(*device, problem, sizes);
+            }
             match self.stored(problem) {
                 Some(entry) => entry,
                 // SAFETY: the caller vouches for the call.
@@ -258,10 +285,18 @@ impl<B: Backend + 'static> AnyRegistry for Registry<B> {
             None => unsafe { self.plan(call, forced, tune) }?,
         };
         // SAFETY: the plan is for the call's problem, and the caller vouches for the call.
-        let outcome = unsafe { self.backend.run(&entry.plan, call.operands, call.host) };
-        // This fails only in a thread that is ending.
-        let _ = LAST.try_with(|last| last.replace(Some(entry)));
-        outcome
+        unsafe { self.launch(entry, call) }
+    }
+
+    unsafe fn tune(&self, call: Call, sizes: Sizes) -> Result<()> {
+        if !self.backend.can_time(call.host) {
+            return Err(Error::Request("nothing can be timed while a graph is captured".into()));
+        }
+        // SAFETY: the caller vouches for the call.
+        let entry = Arc::new(unsafe { self.tuned(call, sizes) }?);
+        self.plans.insert((*call.problem, None), entry.clone());
+        // SAFETY: as above. A stored choice thereby shows that it runs here.
+        unsafe { self.launch(entry, call) }
     }
 
     fn identity(&self) -> &str {

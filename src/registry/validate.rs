@@ -15,6 +15,7 @@ pub fn validate(problem: &Problem) -> Result<()> {
     let numerics = problem.numerics();
     let checks = || {
         require(!numerics.tf32 || numerics.dtype == DType::Float32, "TF32 needs float32")?;
+        require(!numerics.deterministic, "a deterministic problem is never tuned")?;
         match problem {
             Problem::Conv(conv) => check_conv(conv),
             Problem::Matmul(matmul) => check_matmul(matmul),

@@ -1,0 +1,192 @@
+//! The shapes that a run met, as lines of JSON, so that they can be tuned at another time.
+
+use std::fs::File;
+use std::io::{self, Write};
+use std::path::PathBuf;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, LazyLock};
+
+use foldhash::HashSet;
+use serde::{Deserialize, Serialize};
+
+use super::summary::summary;
+use super::validate::validate;
+use super::{Device, keys};
+use crate::backend::{Operands, Sizes};
+use crate::problem::{DType, MAX_ALIGNMENT, Operand, Problem};
+use crate::recent::RecentMap;
+use crate::report::report;
+use crate::{Error, Result};
+
+const VERSION: u64 = 1;
+const REMEMBERED_SHAPES: usize = 4096;
+/// Each tensor of an arena starts on such a boundary, or just past it if it is to be misaligned.
+const ARENA_ALIGNMENT: usize = 256;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum DeviceKind {
+    Cpu,
+    Cuda,
+}
+
+impl From<Device> for DeviceKind {
+    fn from(device: Device) -> Self {
+        if device == Device::Cpu { Self::Cpu } else { Self::Cuda }
+    }
+}
+
+/// One line.
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Shape {
+    version: u64,
+    /// Only for people.
+    #[serde(default)]
+    summary: String,
+    pub device: DeviceKind,
+    pub sizes: Sizes,
+    pub problem: Problem,
+}
+
+/// What shapes that share a tuning result have in common.
+type Bucket = (DeviceKind, Sizes, Problem);
+
+impl Shape {
+    pub fn parse(line: &str) -> Result<Self> {
+        let unreadable = |error| Error::Request(format!("not a recorded shape: {error}"));
+        let fields: serde_json::Value = serde_json::from_str(line).map_err(unreadable)?;
+        if let Some(found) = fields.get("version").filter(|version| **version != VERSION) {
+            return Err(Error::Request(format!(
+                "the line has version {found}, and this release of Naiad reads version {VERSION}"
+            )));
+        }
+        let shape = Self::deserialize(fields).map_err(unreadable)?;
+        validate(&shape.problem)?;
+        Ok(shape)
+    }
+
+    /// Where each tensor lies in an arena that starts at `base`, and the arena's size in bytes.
+    pub fn lay_out(&self, base: *mut u8) -> (Operands, usize) {
+        use Operand::*;
+        let (mut operands, mut end) = (Operands::default(), 0);
+        for operand in [Input, Weight, Output, Bias, UpWeight, UpBias, PreActivation, Up] {
+            let (span, alignment) = extent(&self.problem, operand);
+            if span > 0 {
+                let start = end + alignment % MAX_ALIGNMENT;
+                operands[operand] = base.wrapping_add(start).cast();
+                end = start + span * self.problem.numerics().dtype.bytes();
+                end = end.next_multiple_of(ARENA_ALIGNMENT);
+            }
+        }
+        (operands, end)
+    }
+
+    fn bucket(&self) -> Bucket {
+        (self.device, self.sizes, keys::bucket(&self.problem, self.sizes))
+    }
+}
+
+/// A tensor's span and alignment.
+fn extent(problem: &Problem, operand: Operand) -> (usize, usize) {
+    let (span, alignment) = match problem {
+        Problem::Conv(conv) => {
+            let layout = match operand {
+                Operand::Input => Some(conv.input),
+                Operand::Weight => Some(conv.weight),
+                _ => (operand == Operand::Output).then_some(conv.output),
+            };
+            (conv.span(operand), layout.map(|layout| layout.alignment))
+        }
+        Problem::Matmul(matmul) => {
+            let layout = match operand {
+                Operand::Input => Some(matmul.input),
+                Operand::Weight => Some(matmul.weight),
+                Operand::UpWeight => matmul.up_weight,
+                _ => None,
+            };
+            (matmul.span(operand), layout.map(|layout| layout.alignment))
+        }
+    };
+    (span, alignment.unwrap_or(MAX_ALIGNMENT))
+}
+
+/// Appends a line for each new bucket of problems.
+#[derive(Debug)]
+pub struct Recorder {
+    path: PathBuf,
+    seen: RecentMap<Bucket, ()>,
+    has_failed: AtomicBool,
+}
+
+impl Recorder {
+    /// The recorder that `NAIAD_RECORD` asks for.
+    pub fn shared() -> Option<Arc<Self>> {
+        static SHARED: LazyLock<Option<Arc<Recorder>>> = LazyLock::new(|| {
+            let path = std::path::absolute(std::env::var_os("NAIAD_RECORD")?).ok()?;
+            Some(Arc::new(Recorder::new(path)))
+        });
+        SHARED.clone()
+    }
+
+    pub fn new(path: PathBuf) -> Self {
+        Self { path, seen: RecentMap::new(REMEMBERED_SHAPES), has_failed: AtomicBool::new(false) }
+    }
+
+    pub fn note(&self, device: DeviceKind, problem: &Problem, sizes: Sizes) {
+        let (summary, problem) = (summary(problem), *problem);
+        let shape = Shape { version: VERSION, summary, device, sizes, problem };
+        if self.seen.get(&shape.bucket()).is_some() {
+            return;
+        }
+        self.seen.insert(shape.bucket(), ());
+        if let Err(error) = self.append(&shape)
+            && !self.has_failed.swap(true, Relaxed)
+        {
+            report!(Warning, "cannot record shapes in {}: {error}", self.path.display());
+        }
+    }
+
+    /// One write, so that the lines of processes which share the file stay whole.
+    fn append(&self, shape: &Shape) -> io::Result<()> {
+        let mut file = File::options().append(true).create(true).open(&self.path)?;
+        file.write_all((serde_json::to_string(shape)? + "\n").as_bytes())
+    }
+}
+
+#[derive(Debug, Default, Serialize)]
+pub struct Recording<'a> {
+    pub shapes: Vec<Listed<'a>>,
+    /// For each line that was left out, which it is and why.
+    pub skipped: Vec<String>,
+}
+
+/// What a caller needs to make an arena for a shape.
+#[derive(Debug, Serialize)]
+pub struct Listed<'a> {
+    pub line: &'a str,
+    summary: String,
+    device: DeviceKind,
+    dtype: DType,
+    elements: usize,
+}
+
+/// Lists one shape of each bucket.
+pub fn read(text: &str) -> Recording<'_> {
+    let (mut recording, mut seen) = (Recording::default(), HashSet::default());
+    // Files that were joined end to end have a byte-order mark in the middle.
+    let lines = text.lines().map(|line| line.trim_start_matches('\u{feff}').trim());
+    for (index, line) in lines.enumerate().filter(|(_, line)| !line.is_empty()) {
+        match Shape::parse(line) {
+            Ok(shape) if seen.insert(shape.bucket()) => {
+                let (summary, dtype) = (summary(&shape.problem), shape.problem.numerics().dtype);
+                let elements = shape.lay_out(std::ptr::null_mut()).1 / dtype.bytes();
+                let device = shape.device;
+                recording.shapes.push(Listed { line, summary, device, dtype, elements });
+            }
+            Ok(_) => {}
+            Err(error) => recording.skipped.push(format!("line {}: {error}", index + 1)),
+        }
+    }
+    recording
+}
