@@ -1,5 +1,8 @@
 //! The kernel families: which configurations suit a problem, and the program that each one makes.
 
+mod direct;
+mod direct_search;
+mod direct_tile;
 mod epilogue;
 mod hopper;
 mod hopper_matmul;
@@ -22,6 +25,8 @@ use crate::{Error, Result};
 pub enum Config {
     /// Runs every problem on every GPU.
     Portable(portable::Tiles),
+    /// Convolutions with few channels in a group, on CUDA cores.
+    Direct(direct::Tiles),
     /// Products with few rows, which read the weights once.
     Stream(stream::Tiles),
     /// Products by TMA and `wgmma`.
@@ -51,6 +56,7 @@ pub fn program(problem: &Problem, config: &Config, sizes: Sizes, gpu: &Gpu) -> R
         (Problem::Conv(conv), Config::Portable(tiles)) => {
             portable_conv::program(conv, tiles, target)
         }
+        (Problem::Conv(conv), Config::Direct(tiles)) => direct::program(conv, tiles, target),
         (Problem::Matmul(matmul), Config::Portable(tiles)) => {
             portable_matmul::program(matmul, tiles, target)
         }
@@ -63,7 +69,13 @@ pub fn program(problem: &Problem, config: &Config, sizes: Sizes, gpu: &Gpu) -> R
 }
 
 fn conv_candidates(conv: &ConvProblem, target: Target) -> Vec<Config> {
-    portable_conv::candidates(conv, target).into_iter().map(Config::Portable).collect()
+    let direct = direct::candidates(conv, target).into_iter().map(Config::Direct);
+    let portable = portable_conv::candidates(conv, target).into_iter().map(Config::Portable);
+    if direct::is_best(conv) {
+        direct.chain(portable.take(2)).collect()
+    } else {
+        portable.chain(direct.take(3)).collect()
+    }
 }
 
 fn matmul_candidates(matmul: &MatmulProblem, target: Target) -> Vec<Config> {

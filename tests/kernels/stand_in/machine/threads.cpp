@@ -136,6 +136,7 @@ void fiber_main() {
 void start_cluster(unsigned first_block) {
   cluster.assign(launch.cluster, {});
   warps.assign(launch.cluster * launch.threads / WARP, {~0u, ~0u, 0});
+  if (const u32 lanes = (1u << launch.threads % WARP) - 1) warps.push_back({lanes, lanes, 0});
   for (unsigned rank = 0; rank < launch.cluster; ++rank) {
     Block& block = cluster[rank];
     block.index = first_block + rank;
@@ -180,7 +181,7 @@ Exchange& exchange_of(Thread& thread) { return *static_cast<Exchange*>(thread.op
 }  // namespace
 
 void run_launch() {
-  if (launch.threads % WARP) fail("the stand-in runs whole warps only");
+  if (launch.threads % WARP && launch.cluster > 1) fail("a cluster's blocks must be whole warps");
   blockDim.x = launch.threads;
   gridDim.x = launch.blocks;
   while (fibers < launch.cluster * launch.threads) start_fiber(&threads[fibers++]);

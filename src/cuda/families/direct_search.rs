@@ -1,0 +1,212 @@
+//! Ranks the direct kernels' tiles by a rough model of their time, in cycles.
+
+use super::direct::{Block, Tiles};
+use super::direct_tile::{LONGEST_SIDE, Run, Shape, Side, Tile};
+use super::{Target, cheapest, common_power_of_two, unit_elements};
+use crate::backend::Sizes;
+use crate::problem::{ConvPass, ConvProblem};
+
+const CANDIDATES: usize = 8;
+const LINE_BYTES: f64 = 128.0;
+/// Bytes for each multiprocessor and cycle.
+const MEMORY_RATE: f64 = 13.0;
+const L2_RATE: f64 = 24.0;
+const MEMORY_LATENCY: f64 = 900.0;
+const L2_LATENCY: f64 = 400.0;
+
+/// The best block of each of the most promising shapes, best first.
+pub(super) fn best_tiles(conv: &ConvProblem, target: Target) -> Vec<Tiles> {
+    let mut conv = *conv;
+    if target.sizes == Sizes::Varying {
+        forget_image_size(&mut conv);
+    }
+    let tiles = shapes(&conv).into_iter().flat_map(|shape| Tile::new(&conv, shape, target.sizes));
+    let best_of_shape = tiles.filter_map(|tile| {
+        let blocks = blocks(&tile, target).into_iter();
+        blocks
+            .filter(|block| block.check(&tile, target).is_ok())
+            .map(|block| (Tiles { shape: tile.shape, block }, cycles(&tile, &block, target)))
+            .min_by(|a, b| a.1.total_cmp(&b.1))
+    });
+    cheapest(CANDIDATES, best_of_shape)
+}
+
+/// Puts a typical image in the real one's place, so that every size gets the same kernel.
+fn forget_image_size(conv: &mut ConvProblem) {
+    let rank = conv.axes.iter().filter(|axis| axis.input > 1).count();
+    for axis in conv.axes.iter_mut().filter(|axis| axis.input > 1) {
+        axis.input = [3000, 60, 30][rank - 1] + axis.reach();
+    }
+    for layout in [&mut conv.input, &mut conv.output] {
+        for stride in layout.strides[..4].iter_mut().filter(|stride| **stride > 1) {
+            *stride = 1 << 12;
+        }
+    }
+}
+
+fn divisors(number: usize, most: usize) -> impl Iterator<Item = usize> + Clone {
+    (1..=most).filter(move |divisor| number.is_multiple_of(*divisor))
+}
+
+fn shapes(conv: &ConvProblem) -> Vec<Shape> {
+    let [source, target] = Side::both(conv);
+    let widest = |channels| match source.layout.strides[1] {
+        1 => common_power_of_two(unit_elements(conv.numerics), [channels]),
+        _ => 1,
+    };
+    let channels: Vec<_> = if source.channels * target.channels == 1 {
+        divisors(widest(conv.groups), 8).map(|groups| (groups, groups)).collect()
+    } else {
+        let ins = divisors(widest(source.channels), 8);
+        let outs = divisors(target.channels, LONGEST_SIDE);
+        outs.flat_map(|outs| ins.clone().map(move |ins| (outs, ins))).collect()
+    };
+    // Powers of two, which suit runs, and the sides that leave no ragged tile.
+    let sides = |axis: usize, most: usize| {
+        let stride = if conv.pass == ConvPass::InputGrad { conv.axes[axis].stride } else { 1 };
+        let size = target.sizes[axis].div_ceil(stride);
+        let suits = move |n: &usize| n.is_power_of_two() || size.is_multiple_of(*n);
+        (1..=(most / stride).min(size)).filter(suits).map(move |n| n * stride)
+    };
+    let stepped = (conv.axes[1].filter > 1 || conv.axes[1].stride > 1).then_some((1, true));
+    let mut shapes = Vec::new();
+    for (rows, steps_rows) in sides(1, 8).map(|rows| (rows, false)).chain(stepped) {
+        for columns in sides(2, LONGEST_SIDE) {
+            let shape = |&(outs, ins)| Shape { rows, columns, outs, ins, steps_rows };
+            shapes.extend(channels.iter().map(shape));
+        }
+    }
+    shapes
+}
+
+fn blocks(tile: &Tile, target: Target) -> Vec<Block> {
+    let sets = tile.channel_sets();
+    let lanes = |wanted: usize| {
+        (wanted..2 * wanted).find(|lanes| sets.is_multiple_of(*lanes)).unwrap_or(wanted).min(sets)
+    };
+    let line = (128 / (tile.shape.outs * tile.conv.numerics.dtype.bytes())).min(32);
+    let mut lanes = [1, lanes(line.div_ceil(2)), lanes(line)].to_vec();
+    lanes.dedup();
+    let mut blocks = Vec::new();
+    for slices in divisors(tile.steps(), 16).filter(|&slices| tile.fits_a_thread(slices)) {
+        for (lanes, threads) in lanes.iter().flat_map(|&lanes| [(lanes, 128), (lanes, 256)]) {
+            // A warp that spans slices would read two steps' weights at once.
+            let slice_threads = (threads / slices / 32).max(1) * 32;
+            let block = Block { lanes, items: (slice_threads / lanes).max(1), slices, repeats: 1 };
+            let repeats = if tile.conv.pass == ConvPass::WeightGrad {
+                let wave = target.gpu.multiprocessors * resident_blocks(tile, &block, target);
+                let waves = [wave / 4, wave / 2, wave, 2 * wave, 4 * wave];
+                waves.map(|blocks| (blocks / block.count(tile)).max(1))
+            } else {
+                [1, 2, 4, 8, 16]
+            };
+            blocks.extend(repeats.map(|repeats| Block { repeats, ..block }));
+        }
+    }
+    blocks
+}
+
+fn resident_blocks(tile: &Tile, block: &Block, target: Target) -> usize {
+    let warps = 4 * (512 / tile.registers(block.slices).next_multiple_of(8));
+    let by_shared = target.gpu.shared_bytes / (block.shared_bytes(tile) + 1024);
+    (warps / block.threads().div_ceil(32)).min(by_shared).max(1)
+}
+
+/// A warp's instructions, and its cycles in L1 and shared memory.
+#[derive(Clone, Copy)]
+struct Work {
+    issue: f64,
+    l1: f64,
+}
+
+impl Work {
+    fn plus(self, times: f64, other: Self) -> Self {
+        Self { issue: self.issue + times * other.issue, l1: self.l1 + times * other.l1 }
+    }
+}
+
+/// `count` accesses to a tensor whose neighbouring tiles are `channels` and `columns` apart.
+fn accesses(tile: &Tile, block: &Block, side: &Side, count: usize, apart: [f64; 2]) -> Work {
+    let bytes = tile.conv.numerics.dtype.bytes() as f64;
+    let lines = |threads: f64, apart: f64, stride: usize| {
+        (threads * apart * stride as f64 * bytes / LINE_BYTES + 0.5).clamp(1.0, threads)
+    };
+    let lanes = block.lanes.min(32) as f64;
+    let along_row = (32.0 / lanes).min(tile.counts()[2] as f64);
+    let lines = lines(lanes, apart[0], side.layout.strides[1])
+        * lines(along_row, apart[1], side.layout.strides[4])
+        * (32.0 / lanes / along_row);
+    Work { issue: 3.0 * count as f64, l1: count as f64 * (0.5 + lines) }
+}
+
+/// One step, and the moving of one tile of the target.
+fn step_and_tile(tile: &Tile, block: &Block) -> [Work; 2] {
+    let Tile { shape, source, target, rows, columns, source_run, .. } = tile;
+    let loads = shape.ins / source_run.channels * rows.runs(1) * columns.runs(source_run.columns);
+    let channels_apart = (shape.outs * source.channels) as f64 / target.channels as f64;
+    let mut step = accesses(tile, block, source, loads, [channels_apart, columns.pitch as f64]);
+    let widened = match tile.conv.numerics.dtype.bytes() {
+        2 => shape.ins * rows.runs(1) * columns.runs(1),
+        _ => 0,
+    };
+    step.issue += (tile.products() + widened + tile.window_words / 2 + 25) as f64;
+    if tile.conv.pass != ConvPass::WeightGrad {
+        let quads = tile.step_weights().div_ceil(4) as f64;
+        step =
+            step.plus(quads, Work { issue: 1.0, l1: (block.lanes as f64 / 8.0).clamp(2.0, 4.0) });
+    }
+    let Run { channels, columns } = tile.target_run;
+    let apart = [shape.outs as f64, shape.columns as f64];
+    let mut whole = accesses(tile, block, target, tile.elements() / (channels * columns), apart);
+    whole.issue += (tile.elements() + 50) as f64;
+    [step, whole]
+}
+
+fn cycles(tile: &Tile, block: &Block, target: Target) -> f64 {
+    let [step, whole] = step_and_tile(tile, block);
+    let rounds = tile.count().div_ceil(block.items * block.item_blocks(tile)) as f64;
+    let turns = (tile.steps() / block.slices) as f64;
+    let is_weight_grad = tile.conv.pass == ConvPass::WeightGrad;
+    let exchange = Work { issue: 3.0, l1: 2.0 };
+    let none = Work { issue: 40.0, l1: 0.0 };
+
+    // A warp's work, and the time that it would take with the multiprocessor to itself.
+    let (work, chain) = if is_weight_grad {
+        let work = none.plus(rounds, step.plus(1.0, whole));
+        let work = work.plus(tile.step_weights().max(block.items / 4) as f64, exchange);
+        (work, work.issue * 1.5 + rounds * MEMORY_LATENCY)
+    } else {
+        let staged = (block.lanes * tile.steps() * tile.step_weights()).div_ceil(block.threads());
+        let exchanged = (tile.elements() * (block.slices - 1)) as f64;
+        let round = whole.plus(turns, step).plus(exchanged / block.slices as f64, exchange);
+        let work = none.plus(staged as f64, Work { issue: 25.0, l1: 6.0 }).plus(rounds, round);
+        let stalls = (turns - 1.0) * (MEMORY_LATENCY - 2.0 * step.issue).max(0.0);
+        let waits = rounds * (MEMORY_LATENCY + stalls + 3.0 * exchanged);
+        (work, work.issue * 1.5 + waits + staged.div_ceil(16) as f64 * L2_LATENCY)
+    };
+
+    let multiprocessors = target.gpu.multiprocessors as f64;
+    let blocks = (block.count(tile) as f64 / multiprocessors).ceil();
+    let warps = blocks * block.threads().div_ceil(32) as f64;
+    let waves = (blocks / resident_blocks(tile, block, target) as f64).ceil();
+    let [source_bytes, target_bytes] = [tile.source, tile.target].map(|side| {
+        let planes = tile.conv.batch * tile.conv.groups * side.channels;
+        let pixels = side.sizes.iter().product::<usize>();
+        planes as f64 * pixels as f64 * tile.conv.numerics.dtype.bytes() as f64 / multiprocessors
+    });
+    let source_reads = tile.target.channels.div_ceil(tile.shape.outs * block.lanes) as f64;
+    let target_reads = if is_weight_grad { turns } else { 1.0 };
+    let limits = [
+        warps * work.issue / 4.0,
+        warps * work.l1,
+        waves * chain,
+        (source_bytes + target_bytes) / MEMORY_RATE,
+        (source_bytes * source_reads + target_bytes * target_reads) / L2_RATE,
+    ];
+    let adding = match block.item_blocks(tile) {
+        splits if is_weight_grad && splits > 1 => 2500.0 + splits as f64 / 64.0 * L2_LATENCY,
+        _ => 0.0,
+    };
+    // The limits overlap, but never wholly.
+    limits.iter().map(|limit| limit * limit).sum::<f64>().sqrt() + adding
+}
