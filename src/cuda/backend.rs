@@ -9,6 +9,7 @@ use super::driver::{self, Context, Device, Version};
 use super::families::{self, Config};
 use super::launch::{Step, Target};
 use super::modules::Modules;
+use super::program::{Gpu, Program};
 use super::timer::{Timer, flush_kernel};
 use crate::Result;
 use crate::backend::{Backend, Host, Operands, Sizes};
@@ -66,6 +67,27 @@ impl CudaBackend {
         })
     }
 
+    /// What the families know of this GPU.
+    pub fn gpu(&self) -> Gpu {
+        self.device.gpu
+    }
+
+    /// Compiles and loads a problem's program, which may be meant for a smaller or older GPU.
+    pub fn load(&self, problem: &Problem, program: Program) -> Result<Plan> {
+        let context = self.context()?;
+        let steps = program.launches.into_iter().map(|launch| {
+            let module = self.modules.get(context, &launch.kernel, launch.grid)?;
+            Step::new(launch, module, self.overlaps)
+        });
+        Ok(Plan {
+            context,
+            steps: steps.collect::<Result<_>>()?,
+            workspace_bytes: program.workspace_bytes,
+            inputs: factors(problem),
+            has_run: AtomicBool::new(false),
+        })
+    }
+
     fn context(&self) -> Result<Context> {
         if let Some(context) = self.context.get() {
             return Ok(*context);
@@ -89,18 +111,7 @@ impl Backend for CudaBackend {
 
     fn build(&self, problem: &Problem, config: &Config, sizes: Sizes) -> Result<Plan> {
         let program = families::program(problem, config, sizes, &self.device.gpu)?;
-        let context = self.context()?;
-        let steps = program.launches.into_iter().map(|launch| {
-            let module = self.modules.get(context, &launch.kernel, launch.grid)?;
-            Step::new(launch, module, self.overlaps)
-        });
-        Ok(Plan {
-            context,
-            steps: steps.collect::<Result<_>>()?,
-            workspace_bytes: program.workspace_bytes,
-            inputs: factors(problem),
-            has_run: AtomicBool::new(false),
-        })
+        self.load(problem, program)
     }
 
     fn flaw(&self, plan: &Plan) -> Option<String> {

@@ -59,9 +59,37 @@ const PRODUCTS: &[&str] = &[
     "linear|gated bf16 rows=72 columns=136 depth=2056 bias silu saves multiprocessors=132",
 ];
 
-pub fn listed() -> Vec<String> {
-    let convolutions = CONVOLUTIONS.iter().map(|case| format!("{PASSES} {case}"));
-    convolutions.chain(PRODUCTS.iter().map(|&case| case.to_owned())).collect()
+const LAYER_CONVOLUTIONS: &[&str] = &[
+    "bf16|tf32|f32|f64 batch=64 in=128 out=128 size=28x28 filter=3 pad=1 bias relu",
+    "f16 nhwc batch=64 in=256 out=256 size=28x28 filter=3 stride=2 pad=1 varying",
+    "bf16 batch=64 in=64 out=256 size=56x56",
+    "bf16 batch=64 in=3 out=64 size=224x224 filter=7 stride=2 pad=3",
+    "bf16 nchw|nhwc batch=64 groups=192 size=28x28 filter=7 pad=3 bias",
+    "tf32 batch=128 in=6 out=16 size=14x14 filter=5 bias relu",
+];
+
+const LAYER_PRODUCTS: &[&str] = &[
+    "linear|gated bf16|tf32|f32 rows=1|2048 columns=11264 depth=4096 silu",
+    "linear f16|f64 rows=64 columns=50257 depth=768 bias",
+    "linear bf16|tf32 rows=4096 columns=4096 depth=2048 input=transposed weight=transposed",
+];
+
+const DEFAULT_DRAWS: usize = 12;
+
+fn in_every_pass(convolutions: &[&str], products: &[&str]) -> Vec<String> {
+    let convolutions = convolutions.iter().map(|case| format!("{PASSES} {case}"));
+    convolutions.chain(products.iter().map(|&case| case.to_owned())).collect()
+}
+
+/// Small enough for the reference, and for the stand-in.
+pub fn ragged() -> Vec<String> {
+    [in_every_pass(CONVOLUTIONS, PRODUCTS), drawn(0, DEFAULT_DRAWS)].concat()
+}
+
+/// Layers of real networks, which get the tiles that users run.
+pub fn layers(gpu_words: &str) -> Vec<String> {
+    let cases = in_every_pass(LAYER_CONVOLUTIONS, LAYER_PRODUCTS).into_iter();
+    cases.map(|case| format!("{case} {gpu_words}")).collect()
 }
 
 pub fn drawn(seed: u64, count: usize) -> Vec<String> {

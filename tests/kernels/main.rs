@@ -1,28 +1,68 @@
-//! Every candidate of every kernel family, against float64, with no GPU.
-//!
-//! `g++` compiles each kernel's own source against a stand-in GPU (`stand_in/`), which checks every
-//! access and reports deadlocks. Compiled kernels are kept under `target/tmp`.
+//! Checks of the GPU kernels' candidates, most of which need no GPU.
 //!
 //! ```sh
-//! cargo test --no-default-features --test kernels stand_in
+//! cargo test --no-default-features --test kernels [-- CHECK [--include-ignored]]
 //! ```
+//!
+//! | Check | What it does |
+//! |---|---|
+//! | `stand_in` | `g++` compiles the kernels against a stand-in GPU, which checks every access and reports deadlocks. Results are compared with float64. |
+//! | `machine_code` | NVRTC compiles each family for sm_80, sm_89, sm_90a and sm_120. Spills, serialised `wgmma` and a missing matrix instruction fail. |
+//! | `gpu` | Every candidate of the stand-in's cases, on the GPU. Ignored where there is none. |
+//! | `sanitizers` | Each kernel under `compute-sanitizer`'s memcheck, racecheck and synccheck. Ignored by default. |
+//! | `timings` | Prints every candidate's time on the GPU. Ignored by default. |
+//!
+//! The first two take a sample of the candidates, unless one of the first four variables is set.
 //!
 //! | Variable | Effect |
 //! |---|---|
-//! | `CASE="forward bf16 batch=2 in=40 out=72 size=9x11 filter=3 pad=1"` | Runs this in place of the list. [`case`] has the words. |
-//! | `ONLY="weight_grad tf32 portable"` | Keeps the trials whose label has all these words. `#0` is the first candidate, and `!word` excludes. |
+//! | `EVERY=1` | Runs every candidate of every listed case. |
+//! | `CASE="forward bf16 batch=2 in=40 out=72 size=9x11 filter=3 pad=1"` | Runs this in place of the list; `;` separates several. [`case`] has the words. |
 //! | `DRAWS=200 SEED=7` | Runs that many random cases in place of the list. |
-//! | `VERBOSE=1` | Prints each trial's label, error and time. |
+//! | `ONLY="weight_grad tf32 portable"` | Keeps the trials whose label has all these words. `#0` is the first candidate, and `!word` excludes. |
+//! | `VERBOSE=1` | Prints a line for each trial. |
+//! | `DUMP=folder` | `machine_code` leaves each kernel's source, cubin and SASS there. |
 //!
-//! `kernels/` is read from disk, so after an edit there the test's binary can be run again as it is.
+//! The stand-in keeps its binaries under `target/tmp`. It reads `kernels/` from disk, so after an
+//! edit there the test's binary can be run again as it is.
 
 mod case;
 mod cases;
 mod fixture;
+mod gpu;
+mod machine_code;
 mod reference;
 mod stand_in;
 mod tensor;
+mod toolkit;
 mod trials;
+
+use std::process::ExitCode;
+
+use libtest_mimic::{Arguments, Trial};
+use naiad::cuda::driver::device_count;
 
 /// A passed check's short summary, or what went wrong.
 type Outcome<T = String> = Result<T, String>;
+
+fn main() -> ExitCode {
+    // SAFETY: no other thread has started.
+    let _cache = unsafe { toolkit::prepare_environment() };
+    let has_gpu = device_count().is_ok_and(|count| count > 0);
+    if !has_gpu {
+        eprintln!("There is no GPU, so the checks that need one are skipped.");
+    }
+    let check = |name: &str, body: fn() -> Outcome<()>, by_default: bool| {
+        Trial::test(name, move || Ok(body()?)).with_ignored_flag(!by_default)
+    };
+    let checks = vec![
+        check("stand_in", stand_in::check, true),
+        check("machine_code", machine_code::check, true),
+        check("gpu", gpu::check, has_gpu),
+        check("sanitizers", gpu::sanitize, false),
+        check("timings", gpu::time, false),
+    ];
+    // Each check uses every core.
+    let arguments = Arguments { test_threads: Some(1), ..Arguments::from_args() };
+    libtest_mimic::run(&arguments, checks).exit_code()
+}

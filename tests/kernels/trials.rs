@@ -1,18 +1,18 @@
 //! Chooses the pairs of case and candidate to check, and checks them on every core.
 
-use std::io::Write;
+use std::collections::HashSet;
+use std::hash::Hash;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
 use naiad::cuda::families::{self, Config};
-use naiad::cuda::program::Program;
+use naiad::cuda::program::{Launch, Program};
 
 use crate::case::Case;
 use crate::fixture::Fixture;
 use crate::{Outcome, cases};
 
-const DEFAULT_DRAWS: usize = 12;
 const FAILURES_IN_FULL: usize = 6;
 
 pub struct Trial {
@@ -28,6 +28,10 @@ impl Trial {
         families::program(problem, &self.config, *sizes, gpu).map_err(|error| error.to_string())
     }
 
+    pub fn family(&self) -> String {
+        serde_json::to_value(self.config).unwrap()["family"].as_str().unwrap().to_owned()
+    }
+
     pub fn fixture(&self) -> &Fixture {
         self.fixture.get_or_init(|| Fixture::new(&self.case.problem))
     }
@@ -37,14 +41,18 @@ pub fn setting(name: &str) -> Option<String> {
     std::env::var(name).ok().filter(|value| !value.is_empty())
 }
 
-/// The cases that the environment asks for.
-pub fn chosen_cases() -> Vec<Case> {
+/// Whether the environment asks for certain trials, or for all, so that none may be left out.
+pub fn are_chosen() -> bool {
+    ["CASE", "DRAWS", "ONLY", "EVERY"].into_iter().any(|name| setting(name).is_some())
+}
+
+/// The cases that the environment asks for, or else the given ones.
+pub fn chosen_cases(default: Vec<String>) -> Vec<Case> {
     let number = |name| setting(name).map(|text| text.parse::<usize>().expect(name));
-    let seed = number("SEED").unwrap_or(0) as u64;
     let patterns = match (setting("CASE"), number("DRAWS")) {
         (Some(patterns), _) => patterns.split(';').map(str::to_owned).collect(),
-        (None, Some(draws)) => cases::drawn(seed, draws),
-        (None, None) => [cases::listed(), cases::drawn(seed, DEFAULT_DRAWS)].concat(),
+        (None, Some(draws)) => cases::drawn(number("SEED").unwrap_or(0) as u64, draws),
+        (None, None) => default,
     };
     patterns.iter().flat_map(|pattern| Case::expand(pattern)).collect()
 }
@@ -67,6 +75,35 @@ pub fn of(cases: Vec<Case>) -> Vec<Trial> {
     trials
 }
 
+/// Keeps each case's first candidate of each family, and one other that changes from case to case.
+pub fn thin(trials: &mut Vec<Trial>) {
+    let mut keep = Vec::new();
+    for (turn, of_case) in trials.chunk_by(|a, b| Arc::ptr_eq(&a.case, &b.case)).enumerate() {
+        let mut families = HashSet::new();
+        let is_kept = |(rank, trial): (usize, &Trial)| {
+            families.insert(trial.family()) || rank == turn % of_case.len()
+        };
+        keep.extend(of_case.iter().enumerate().map(is_kept));
+    }
+    let mut keep = keep.into_iter();
+    trials.retain(|_| keep.next() == Some(true));
+}
+
+/// Keeps the first trial that runs each kernel of each family, for each value of `kind`.
+pub fn keep_one_of_each_kernel<Kind: Hash + Eq>(
+    trials: &mut Vec<Trial>,
+    kind: impl Fn(&Trial, &Launch) -> Kind,
+) {
+    let mut seen = HashSet::new();
+    trials.retain(|trial| {
+        let known = seen.len();
+        for launch in trial.program().expect("a candidate has a program").launches {
+            seen.insert((trial.family(), kind(trial, &launch), launch.kernel.name));
+        }
+        seen.len() > known
+    });
+}
+
 fn has_word(label: &str, word: &str) -> bool {
     match word.strip_prefix('!') {
         Some(excluded) => !has_word(label, excluded),
@@ -76,27 +113,24 @@ fn has_word(label: &str, word: &str) -> bool {
     }
 }
 
-/// Prints past the test harness, which would hold the text back.
-pub fn say(text: &str) {
-    std::io::stderr().write_all(format!("{text}\n").as_bytes()).unwrap();
-}
-
-/// Checks every trial, reports failures as they come, and panics at the end if there were any.
-pub fn check_all(trials: &[Trial], check: impl Fn(&Trial) -> Outcome + Sync) {
-    assert!(!trials.is_empty(), "ONLY leaves no trial");
+/// Checks every trial, and reports failures as they come.
+pub fn check_all(trials: &[Trial], check: impl Fn(&Trial) -> Outcome + Sync) -> Outcome<()> {
+    if trials.is_empty() {
+        return Err("ONLY leaves no trial".into());
+    }
     let (next, failures) = (AtomicUsize::new(0), AtomicUsize::new(0));
     let work = || {
         while let Some(trial) = trials.get(next.fetch_add(1, Ordering::Relaxed)) {
             let start = Instant::now();
             match check(trial) {
                 Ok(summary) if setting("VERBOSE").is_some() => {
-                    say(&format!("ok {}: {summary} ({:.1?})", trial.label, start.elapsed()));
+                    eprintln!("ok {}: {summary} ({:.1?})", trial.label, start.elapsed());
                 }
                 Ok(_) => {}
                 Err(report) => {
                     let in_full = failures.fetch_add(1, Ordering::Relaxed) < FAILURES_IN_FULL;
                     let lines: Vec<_> = report.lines().take(if in_full { 40 } else { 1 }).collect();
-                    say(&format!("FAILED {}\n    {}", trial.label, lines.join("\n    ")));
+                    eprintln!("FAILED {}\n    {}", trial.label, lines.join("\n    "));
                 }
             }
         }
@@ -106,7 +140,7 @@ pub fn check_all(trials: &[Trial], check: impl Fn(&Trial) -> Outcome + Sync) {
             scope.spawn(work);
         }
     });
-    let failures = failures.into_inner();
-    assert!(failures == 0, "{failures} of {} trials failed", trials.len());
-    say(&format!("{} trials passed", trials.len()));
+    let summary = format!("{} of {} trials failed", failures.load(Ordering::Relaxed), trials.len());
+    eprintln!("{summary}");
+    if failures.into_inner() == 0 { Ok(()) } else { Err(summary) }
 }

@@ -1,7 +1,7 @@
 //! Runs a program on the stand-in GPU, which is a process of its own: see `machine/machine.h`.
 
 mod build;
-mod driver;
+pub mod driver;
 
 use std::io::Write;
 use std::process::{Command, Stdio};
@@ -10,14 +10,17 @@ use naiad::cuda::program::{Binding, Buffer, Gpu, Program};
 use naiad::problem::Operand;
 
 use crate::fixture::Fixture;
-use crate::{Outcome, trials};
+use crate::{Outcome, cases, trials};
 
-#[test]
-fn every_candidate_is_right() {
-    trials::check_all(&trials::of(trials::chosen_cases()), |trial| {
+pub fn check() -> Outcome<()> {
+    let mut trials = trials::of(trials::chosen_cases(cases::ragged()));
+    if !trials::are_chosen() {
+        trials::thin(&mut trials);
+    }
+    trials::check_all(&trials, |trial| {
         let fixture = trial.fixture();
         fixture.judge(&run(&trial.program()?, &trial.case.gpu, fixture)?)
-    });
+    })
 }
 
 /// The middle of a slot of addresses, as `machine/memory.cpp` divides them.
