@@ -1,6 +1,7 @@
 """Whole models with random weights, patched over unpatched."""
 
 import copy
+import inspect
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -108,7 +109,7 @@ def _classifier(row: Row, on_gpu: bool) -> _Task:
 
 
 def _decoder(on_gpu: bool) -> _Task:
-    from transformers import AutoModelForCausalLM, LlamaConfig
+    from transformers import AutoModelForCausalLM, DynamicCache, LlamaConfig
 
     sizes = {
         "hidden_size": 4096,
@@ -118,14 +119,16 @@ def _decoder(on_gpu: bool) -> _Task:
     model = AutoModelForCausalLM.from_config(LlamaConfig.from_dict(sizes), dtype=torch.bfloat16)
 
     def make_step(model: nn.Module, tokens: Tensor) -> Callable[[], Tensor]:
-        cache = None
+        cache = DynamicCache()
+        # Releases of transformers differ in the argument's name.
+        known = inspect.signature(model.forward).parameters
+        options = {"cache" if "cache" in known else "past_key_values": cache, "use_cache": True}
 
         @torch.no_grad()
         def step() -> Tensor:
-            nonlocal cache
-            if cache is None:
-                cache = model(tokens[:, :-1], use_cache=True).past_key_values
-            logits = model(tokens[:, -1:], past_key_values=cache, use_cache=True).logits
+            if not cache.get_seq_length():
+                model(tokens[:, :-1], **options)
+            logits = model(tokens[:, -1:], **options).logits
             cache.crop(-1)
             return logits
 
