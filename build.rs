@@ -27,6 +27,10 @@ mod shim {
     pub fn build() -> Result<(), String> {
         println!("cargo::rerun-if-changed=csrc");
         println!("cargo::rerun-if-changed={BRIDGE}");
+        // Clippy links nothing, and would otherwise compile a second copy of the shim.
+        if cfg!(clippy) {
+            return Ok(());
+        }
         let torch = Torch::find()?;
 
         let mut plain = cc::Build::new();
