@@ -70,3 +70,6 @@ using Choose = typename Choice<FIRST, A, B>::Type;
 enum class Access { units, along_depth, along_outer };
 
 enum class Pass { forward, input_grad, weight_grad };
+
+// How two consumer warpgroups divide the work: each tile by its rows or pixels, or tiles in turns.
+enum class Sharing { rows, pixels, turns };

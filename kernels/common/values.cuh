@@ -82,10 +82,12 @@ DEVICE bool within(Index i, Index size) {
   }
 }
 
-// Takes the lowest digit, in base `radix`, off a flat index.
+// Takes the lowest digit, in base `radix`, off a flat index that is not negative.
 template <class Radix>
 DEVICE Index take_digit(Index& index, Radix radix) {
-  const Index rest = index / radix;
+  using Unsigned = Choose<sizeof(Index) == 4, u32, u64>;  // Divides in fewer instructions.
+  const Index rest =
+      SAME<Radix, Divisor> ? index / radix : Index(Unsigned(index) / Unsigned(radix));
   const Index digit = index - rest * Index(radix);
   index = rest;
   return digit;

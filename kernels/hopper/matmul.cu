@@ -63,7 +63,7 @@ DEVICE void load_factor(u32 target, const TensorMap& map, int first, int depth, 
 }
 
 DEVICE void produce(const Params& p) {
-  Ring ring;
+  Ring<STAGES> ring;
   for (Index job = blockIdx.x / CLUSTER; job < p.jobs; job += gridDim.x / CLUSTER) {
     const Tile tile = tile_of(p, job);
     for (Index depth = tile.begin; depth < tile.end; depth += TILE_DEPTH, ring.advance()) {
@@ -88,27 +88,22 @@ DEVICE void produce(const Params& p) {
 
 using Sums = float[ROW_BLOCKS][PRODUCTS * TILE_COLUMNS / 2];
 
-DEVICE void release(const Ring& ring) {
-  const int lane = threadIdx.x % 32;
-  if (CLUSTER == 1 && lane == 0) barrier_arrive(ring.empty());
-  if (CLUSTER > 1 && lane < CLUSTER) barrier_arrive_at(ring.empty(), lane);
-}
-
 // With fewer than 64 rows in the stage, the instruction reads on into the weights. Those rows of
 // its result are never stored.
 DEVICE void multiply_stage(Sums& sums, int stage, int first_row) {
   const u32 address = shared_address(shared_memory()) + stage * STAGE_BYTES;
   const auto input = Descriptor::of(address + first_row * LINE_BYTES, PANEL_BYTES, 1024, true);
   const auto weight = Descriptor::of(address + INPUT_BYTES, PANEL_BYTES, 1024, true);
-  const auto step_bytes = [](bool transposed) { return transposed ? 16 * LINE_BYTES : 32; };
+  constexpr int LINE_UNITS = LINE_BYTES / sizeof(Unit);
+  const auto step_units = [](bool transposed) { return transposed ? 16 * LINE_UNITS : 2; };
   wgmma_begin();
 #pragma unroll
   for (int step = 0; step < 4; ++step) {
 #pragma unroll
     for (int block = 0; block < ROW_BLOCKS; ++block) {
       wgmma<Factor, INPUT_TRANSPOSED, WEIGHT_TRANSPOSED>(
-          sums[block], input.at(block * 64 * LINE_BYTES + step * step_bytes(INPUT_TRANSPOSED)),
-          weight.at(step * step_bytes(WEIGHT_TRANSPOSED)));
+          sums[block], input.at(block * 64 * LINE_UNITS + step * step_units(INPUT_TRANSPOSED)),
+          weight.at(step * step_units(WEIGHT_TRANSPOSED)));
     }
   }
   wgmma_commit();
@@ -160,7 +155,7 @@ DEVICE void consume(const Params& p, int warp) {
   const int consumer = warp / 4;
   const int first_row = consumer % SHARERS * ROW_BLOCKS * 64;
   RowStore out(p, shared_memory() + STAGES * STAGE_BYTES + warp * STORE_SLOTS * SLOT_BYTES);
-  Ring ring;
+  Ring<STAGES> ring;
   Turns turns(consumer);
   int owner = 0;
   for (Index job = blockIdx.x / CLUSTER; job < p.jobs; job += gridDim.x / CLUSTER, owner ^= 1) {
@@ -173,18 +168,18 @@ DEVICE void consume(const Params& p, int warp) {
     Sums sums = {};
     pin_registers(sums);
     if (ALTERNATE) turns.await();
-    Ring in_use;
+    Release used;
     for (int i = 0; i < stages; ++i, ring.advance()) {
       ring.await_full();
       multiply_stage(sums, ring.stage, first_row);
       wgmma_wait<1>();
-      if (i > 0) release(in_use);
-      in_use = ring;
+      used.settle();
+      used = {ring.empty()};
     }
     if (ALTERNATE) turns.pass();
     wgmma_wait<0>();
     pin_registers(sums);
-    release(in_use);
+    used.settle();
     store_tile(p, out, sums, tile, tile.row + first_row + warp % 4 * 16);
   }
   out.drain();
@@ -196,7 +191,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
   if (threadIdx.x == 0) {
     for (const TensorMap& map : p.maps) prefetch_tensor_map(map);
     Turns::init();
-    Ring::init(1, 4 * SHARERS * CLUSTER);
+    Ring<STAGES>::init(1, 4 * SHARERS * CLUSTER);
   }
   CLUSTER > 1 ? cluster_sync() : __syncthreads();
   await_prior_grid();

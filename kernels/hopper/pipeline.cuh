@@ -1,4 +1,4 @@
-// A ring of STAGES stages in shared memory between producer and consumer warpgroups.
+// Rings of stages in shared memory between producer and consumer warpgroups.
 #pragma once
 
 #include "common/values.cuh"
@@ -10,14 +10,18 @@ constexpr int WARPGROUP = 128;
 
 // The barriers take the end of shared memory.
 constexpr int BARRIER_BYTES = 512;
-static_assert((2 * STAGES + 2) * 8 <= BARRIER_BYTES, "too many stages for their barriers");
 
 DEVICE u32 barrier_address(int index) {
   return shared_address(shared_memory()) + SHARED_BYTES - BARRIER_BYTES + 8 * index;
 }
 
-// A thread's place in the ring. Producers and consumers each walk through every stage.
+// A thread's place in a ring. Producers and consumers each walk through every stage. The ring's
+// barriers start at FIRST, after those of `Turns`.
+template <int STAGES, int FIRST = 2>
 struct Ring {
+  static constexpr int END = FIRST + 2 * STAGES;
+  static_assert(END * 8 <= BARRIER_BYTES, "too many stages for their barriers");
+
   int stage = 0;
   u32 parity = 0;
 
@@ -30,8 +34,8 @@ struct Ring {
     fence_barrier_init();
   }
 
-  DEVICE u32 full() const { return barrier_address(stage); }
-  DEVICE u32 empty() const { return barrier_address(STAGES + stage); }
+  DEVICE u32 full() const { return barrier_address(FIRST + stage); }
+  DEVICE u32 empty() const { return barrier_address(FIRST + STAGES + stage); }
   DEVICE void await_full() const { barrier_wait(full(), parity); }
   DEVICE void await_empty() const { barrier_wait(empty(), parity ^ 1); }
 
@@ -46,13 +50,32 @@ struct Ring {
   }
 };
 
+// A warp tells the consumers that it has stored its part of a stage.
+DEVICE void publish(u32 full) {
+  fence_async_reads();
+  __syncwarp();
+  if (threadIdx.x % 32 == 0) barrier_arrive(full);
+}
+
+// A stage that a warp has still to hand back, to every block of its cluster.
+struct Release {
+  u32 empty = 0;
+
+  DEVICE void settle() {
+    const int lane = threadIdx.x % 32;
+    if (CLUSTER == 1 && empty != 0 && lane == 0) barrier_arrive(empty);
+    if (CLUSTER > 1 && empty != 0 && lane < CLUSTER) barrier_arrive_at(empty, lane);
+    empty = 0;
+  }
+};
+
 // Two consumers that own whole tiles multiply in turns, so one's epilogue hides behind the other's
 // products. The turns also keep a consumer from waiting on a stage that is a lap ahead.
 struct Turns {
   int consumer;
   u32 parity;
 
-  static DEVICE u32 barrier(int consumer) { return barrier_address(2 * STAGES + consumer); }
+  static DEVICE u32 barrier(int consumer) { return barrier_address(consumer); }
 
   static DEVICE void init() {
     barrier_init(barrier(0), WARPGROUP / 32);
@@ -97,5 +120,5 @@ struct Descriptor {
     return {(address & 0x3FFFF) >> 4 | leading >> 4 << 16, stride >> 4 | u32(swizzled) << 30};
   }
 
-  DEVICE u64 at(int bytes) const { return u64(high) << 32 | (low + (bytes >> 4)); }
+  DEVICE u64 at(int units) const { return u64(high) << 32 | (low + units); }
 };

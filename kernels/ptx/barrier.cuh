@@ -45,6 +45,9 @@ DEVICE void barrier_wait(u32 barrier, u32 parity) {
 // Orders this thread's stores to shared memory before reads by `wgmma` or the copy engine.
 DEVICE void fence_async_reads() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
+// `__syncthreads` for one warpgroup. Each has its own `name`, from 1 to 15.
+DEVICE void sync_warpgroup(u32 name) { asm volatile("bar.sync %0, 128;" ::"r"(name) : "memory"); }
+
 // `__syncthreads` for every thread of the cluster.
 DEVICE void cluster_sync() {
   asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");

@@ -16,3 +16,7 @@ DEVICE void release_next_grid() {
   asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
 #endif
 }
+
+// Stands for `await_prior_grid` after one of the call's own kernels, which waited before it let
+// this one start. The call's tensors are ready; what that kernel writes still has to be awaited.
+DEVICE void follow_own_grid() {}

@@ -46,10 +46,30 @@ DEVICE Unit load_matrices_transposed(u32 row_address) {
   return unit;
 }
 
+// The inverse of `load_matrices`. sm_90 and later.
+DEVICE void store_matrices(u32 row_address, const Unit& unit) {
+  asm volatile(
+      "stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row_address),
+      "r"(unit.at[0]), "r"(unit.at[1]), "r"(unit.at[2]), "r"(unit.at[3])
+      : "memory");
+}
+
 // The inverse of `load_matrices_transposed`. sm_90 and later.
 DEVICE void store_matrices_transposed(u32 row_address, const Unit& unit) {
   asm volatile(
       "stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row_address),
       "r"(unit.at[0]), "r"(unit.at[1]), "r"(unit.at[2]), "r"(unit.at[3])
       : "memory");
+}
+
+// Hides a value from the compiler, which then computes what follows from it where it is used,
+// instead of keeping it all in registers across a loop.
+DEVICE int opaque(int value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
+
+DEVICE long long opaque(long long value) {
+  asm volatile("" : "+l"(value));
+  return value;
 }

@@ -227,8 +227,8 @@ impl LaunchBuilder {
     }
 
     /// Adds `name(i)`, a list of constants. The kernel calls it with a constant `i`.
-    pub fn fixed_list(&mut self, name: &str, values: &[usize]) -> &mut Self {
-        self.list("static constexpr DEVICE Index", name, values.iter().map(usize::to_string), "")
+    pub fn fixed_list(&mut self, name: &str, values: &[impl ToString]) -> &mut Self {
+        self.list("static constexpr DEVICE Index", name, values.iter().map(ToString::to_string), "")
     }
 
     /// Adds `name(i)`, a list of sizes.
@@ -261,6 +261,23 @@ impl LaunchBuilder {
             self.size(&format!("{name}_{i}"), stride);
         }
         self.list("DEVICE Index", name, (0..strides.len()).map(|i| format!("{name}_{i}")), "const")
+    }
+
+    /// Adds a struct of the values that `describe` adds, as the member `name` of the type `kind`.
+    pub fn nested(
+        &mut self,
+        kind: &str,
+        name: &str,
+        describe: impl FnOnce(&mut Self),
+    ) -> &mut Self {
+        let start = self.parameters.len().next_multiple_of(8);
+        self.parameters.resize(start, 0);
+        self.alignment = self.alignment.max(8);
+        line(&mut self.members, format_args!("  struct alignas(8) {kind} {{"));
+        describe(self);
+        line(&mut self.members, format_args!("  }} {name};"));
+        self.parameters.resize(self.parameters.len().next_multiple_of(8).max(start + 8), 0);
+        self
     }
 
     /// Adds a pointer to `pointee`.

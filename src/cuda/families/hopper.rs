@@ -46,3 +46,48 @@ pub fn define_wgmma(launch: &mut LaunchBuilder, numerics: Numerics, width: usize
         launch.define(&format!("WGMMA_INPUT_{input}"), format_args!("\"%{}\"", sums + input));
     }
 }
+
+/// The time of activities that overlap. They also get in each other's way, so near ties cost more.
+pub fn slowest<const N: usize>(cycles: [f64; N]) -> f64 {
+    cycles.iter().map(|cycles| cycles.powi(4)).sum::<f64>().sqrt().sqrt()
+}
+
+/// How a block's registers are divided between its warpgroups.
+#[derive(Debug, Clone, Copy)]
+pub struct Registers {
+    pub threads: usize,
+    consumer: usize,
+    producer: usize,
+}
+
+impl Registers {
+    /// For consumers that each hold `held` registers and run instructions of `width` columns, and
+    /// producers that each have `gathered` registers of loads in flight.
+    pub fn divide(
+        consumers: usize,
+        teams: usize,
+        width: usize,
+        held: usize,
+        gathered: usize,
+    ) -> Result<Self> {
+        let producers = teams.max(1);
+        let warpgroups = consumers + producers;
+        let at_entry = 512 / warpgroups / 8 * 8;
+        let total = at_entry * warpgroups;
+        let needed = (gathered + if teams == 0 { 32 } else { 36 }).next_multiple_of(8);
+        let consumer = held.next_multiple_of(8);
+        let spare = total.checked_sub(consumers * consumer + producers * needed);
+        // ptxas checks each instruction against the registers at entry.
+        let fits = warpgroups <= 5 && width / 2 + 28 <= at_entry && consumer.max(needed) <= 240;
+        require(fits && spare.is_some(), "the tile needs too many registers")?;
+        let consumer = (consumer + spare.unwrap_or(0) / 2 / consumers / 8 * 8).min(240);
+        let producer = ((total - consumers * consumer) / producers / 8 * 8).min(240);
+        Ok(Self { threads: warpgroups * WARPGROUP, consumer, producer })
+    }
+
+    pub fn describe(&self, launch: &mut LaunchBuilder) {
+        launch
+            .constant("CONSUMER_REGISTERS", self.consumer)
+            .constant("PRODUCER_REGISTERS", self.producer);
+    }
+}

@@ -4,6 +4,7 @@ mod direct;
 mod direct_search;
 mod direct_tile;
 mod epilogue;
+mod flat;
 mod hopper;
 mod hopper_matmul;
 mod portable;
@@ -31,6 +32,10 @@ pub enum Config {
     Stream(stream::Tiles),
     /// Products by TMA and `wgmma`.
     HopperMatmul(hopper_matmul::Tiles),
+    /// A convolution's forward pass or data gradient, by `wgmma` over flat pixels.
+    HopperConv(flat::conv::Tiles),
+    /// A convolution's weight gradient, the same way.
+    HopperWeightGrad(flat::weight_grad::Tiles),
 }
 
 /// The configurations worth timing, best guess first. Never empty.
@@ -64,6 +69,12 @@ pub fn program(problem: &Problem, config: &Config, sizes: Sizes, gpu: &Gpu) -> R
         (Problem::Matmul(matmul), Config::HopperMatmul(tiles)) => {
             hopper_matmul::program(matmul, tiles, target)
         }
+        (Problem::Conv(conv), Config::HopperConv(tiles)) => {
+            flat::conv::program(conv, tiles, target)
+        }
+        (Problem::Conv(conv), Config::HopperWeightGrad(tiles)) => {
+            flat::weight_grad::program(conv, tiles, target)
+        }
         _ => Err(Error::Inapplicable("the family is for another operator")),
     }
 }
@@ -71,10 +82,13 @@ pub fn program(problem: &Problem, config: &Config, sizes: Sizes, gpu: &Gpu) -> R
 fn conv_candidates(conv: &ConvProblem, target: Target) -> Vec<Config> {
     let direct = direct::candidates(conv, target).into_iter().map(Config::Direct);
     let portable = portable_conv::candidates(conv, target).into_iter().map(Config::Portable);
+    let hopper = flat::candidates(conv, target);
     if direct::is_best(conv) {
-        direct.chain(portable.take(2)).collect()
+        direct.chain(hopper.into_iter().take(4)).chain(portable.take(2)).collect()
+    } else if flat::is_best(conv) && !hopper.is_empty() {
+        hopper.into_iter().chain(direct.take(1)).chain(portable.take(1)).collect()
     } else {
-        portable.chain(direct.take(3)).collect()
+        portable.chain(direct.take(3)).chain(hopper.into_iter().take(4)).collect()
     }
 }
 
@@ -144,3 +158,25 @@ fn cheapest<T>(count: usize, costed: impl IntoIterator<Item = (T, f64)>) -> Vec<
     costed.sort_by(|a, b| a.1.total_cmp(&b.1));
     costed.into_iter().take(count).map(|(item, _)| item).collect()
 }
+
+/// The cheapest item, and then those that are cheap and unlike the ones before. A model's errors
+/// are shared by similar tiles, so timing only its favourites would miss the fastest.
+fn varied<T: Copy>(mut costed: Vec<(T, f64)>, likeness: impl Fn(&T, &T) -> f64) -> Vec<T> {
+    costed.sort_by(|a, b| a.1.total_cmp(&b.1));
+    costed.truncate(2000);
+    let mut crowding = vec![0.0; costed.len()];
+    let mut chosen = Vec::new();
+    while chosen.len() < MOST_TILES.min(costed.len()) {
+        let score = |i: usize| costed[i].1 * (1.0 + 0.3 * crowding[i]);
+        let best = (0..costed.len()).min_by(|&a, &b| score(a).total_cmp(&score(b))).unwrap_or(0);
+        chosen.push(costed[best].0);
+        for (crowding, (item, _)) in crowding.iter_mut().zip(&costed) {
+            *crowding += likeness(item, &costed[best].0).powi(4);
+        }
+        crowding[best] = f64::INFINITY;
+    }
+    chosen
+}
+
+/// With one more from another family, a shape's candidates compile in one round on 16 cores.
+const MOST_TILES: usize = 14;

@@ -206,6 +206,10 @@ Unit load_matrices_transposed(u32 row_address) {
   return move_matrices("ldmatrix.trans", row_address, {}, true, Use::read);
 }
 
+void store_matrices(u32 row_address, const Unit& unit) {
+  move_matrices("stmatrix", row_address, unit, false, Use::write);
+}
+
 void store_matrices_transposed(u32 row_address, const Unit& unit) {
   move_matrices("stmatrix.trans", row_address, unit, true, Use::write);
 }

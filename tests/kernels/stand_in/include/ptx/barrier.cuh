@@ -15,3 +15,5 @@ void cluster_sync();
 namespace stand_in {
 void named_barrier(u32 name, u32 threads);
 }
+
+inline void sync_warpgroup(u32 name) { stand_in::named_barrier(name, 128); }

@@ -5,3 +5,4 @@
 
 void await_prior_grid();
 inline void release_next_grid() {}
+inline void follow_own_grid() { await_prior_grid(); }

@@ -1,0 +1,95 @@
+// A convolution's tensor, seen as the operand of a stride-1 convolution over one line of pixels.
+//
+// Along each axis, element `u * step + origin + f * phase_step` is phase `f` of flat pixel `u`, and
+// the phases become channels. Rows, planes and images then follow each other, `p.period(axis)`
+// pixels each, with their padding in between, so that a filter tap is one shift of the whole line.
+//
+// A phase is `mixed` if it shares units with the channel and the other mixed phases. Each value of
+// the remaining, outer, phases has its own run of units. The host describes each `View`.
+#pragma once
+
+#include "common/values.cuh"
+
+struct Unfolded {
+  Index channel;
+  Index phase[3];
+};
+
+// Names folded channel `inner` of outer phase `outer`.
+template <class View>
+DEVICE Unfolded unfold(Index outer, Index inner) {
+  Unfolded unfolded;
+  if (View::channels_fastest) unfolded.channel = take_digit(inner, View::channels);
+#pragma unroll
+  for (int axis = 2; axis >= 0; --axis) {
+    unfolded.phase[axis] = take_digit(View::mixed(axis) ? inner : outer, View::phases(axis));
+  }
+  if (!View::channels_fastest) unfolded.channel = inner;
+  return unfolded;
+}
+
+// One half of an element's place: that of its pixel, or that of its folded channel.
+struct Spot {
+  Index offset;
+  Index at[3];
+  bool exists;
+};
+
+template <class View, class Geometry>
+DEVICE Spot pixel_spot(const Geometry& p, const View& view, Index group, Index flat) {
+  Spot spot = {group * View::channels * view.stride(1), {}, true};
+#pragma unroll
+  for (int axis = 2; axis >= 0; --axis) {
+    spot.at[axis] = take_digit(flat, p.period(axis)) * View::step(axis) + View::origin(axis);
+    spot.offset += spot.at[axis] * view.stride(2 + axis);
+    if (View::phases(axis) == 1) spot.exists &= within(spot.at[axis], view.size(axis));
+  }
+  spot.exists &= flat < p.batch;
+  spot.offset += flat * view.stride(0);
+  return spot;
+}
+
+template <class View>
+DEVICE Spot channel_spot(const View& view, Index outer, Index inner) {
+  const Unfolded unfolded = unfold<View>(outer, inner);
+  // The shift lets the channels of a unit share one comparison, when units are whole.
+  constexpr int SHIFT = View::folded_channels % UNIT_ELEMENTS != 0 ? 0
+                        : sizeof(Element) == 2                     ? 3
+                                                                   : 2;
+  Spot spot = {
+      unfolded.channel * view.stride(1), {}, inner >> SHIFT < View::folded_channels >> SHIFT};
+#pragma unroll
+  for (int axis = 0; axis < 3; ++axis) {
+    spot.at[axis] = unfolded.phase[axis] * View::phase_step(axis);
+    spot.offset += spot.at[axis] * view.stride(2 + axis);
+  }
+  return spot;
+}
+
+template <class View>
+DEVICE bool is_inside(const View& view, const Spot& pixel, const Spot& channel) {
+  bool inside = pixel.exists & channel.exists;
+#pragma unroll
+  for (int axis = 0; axis < 3; ++axis) {
+    if (View::phases(axis) > 1)
+      inside &= within(pixel.at[axis] + channel.at[axis], view.size(axis));
+  }
+  return inside;
+}
+
+// Spreads TEAM threads over a grid of lines by runs. `View::line_threads` of them lie along the
+// lines, and are neighbours in a warp if the lines are neighbours in memory.
+template <class View, int TEAM>
+struct Spread {
+  static constexpr int LINE_THREADS = View::line_threads, RUN_THREADS = TEAM / LINE_THREADS;
+  u32 member;
+
+  DEVICE int line(int step) const {
+    const u32 first = View::lines_adjoin ? member % LINE_THREADS : member / RUN_THREADS;
+    return (LINE_THREADS == 1 ? 0 : first) + step * LINE_THREADS;
+  }
+
+  DEVICE int run(int step) const {
+    return (View::lines_adjoin ? member / LINE_THREADS : member % RUN_THREADS) + step * RUN_THREADS;
+  }
+};

@@ -1,0 +1,120 @@
+// A warpgroup's 64 folded channels by WIDTH flat pixels, from `wgmma`'s fragments to a tensor.
+//
+// They pass through shared memory, BATCH pixels at a time, as lines of `[pixel][adjacent channel]`,
+// which is how they lie in the tensor. Flat pixels that are padding are dropped.
+#pragma once
+
+#include "hopper/flat.cuh"
+#include "hopper/pipeline.cuh"
+
+template <class View, class Stored>
+class Scatter {
+  using Threads = Spread<View, WARPGROUP>;
+  static constexpr int VECTOR = View::vector, ADJACENT = View::adjacent;
+  static constexpr int BATCH = 128 / sizeof(Stored), LINES = 64 / ADJACENT;
+  // The margin spreads the lines over the banks, for the fragments' stores and the runs' loads.
+  static constexpr int MARGIN = sizeof(Stored) == 4 && ADJACENT == 1 ? 32 : 16;
+  static constexpr int LINE_BYTES = 128 * ADJACENT + MARGIN;
+  static constexpr int PASSES = BATCH / VECTOR / Threads::RUN_THREADS;
+  static constexpr int STEPS = LINES / Threads::LINE_THREADS;
+  static constexpr int RUN_BYTES = VECTOR * ADJACENT * sizeof(Stored);
+  using Run = Choose<RUN_BYTES == 2, u16, Vector<u32, ceil_div(RUN_BYTES, 4)>>;
+  static_assert(LINES * LINE_BYTES <= STAGING_BYTES, "a batch must fit");
+
+ public:
+  // Folded channels `first_row` and on of outer phase `outer`, in one group.
+  struct Rows {
+    Index group, outer, first_row;
+  };
+
+  DEVICE Scatter(u8* staging, int consumer)
+      : staging_(staging), barrier_(1 + consumer), threads_{threadIdx.x % WARPGROUP} {}
+
+  // `value_of(i)` is element `i` of the lane's fragment.
+  template <int WIDTH, class ValueOf>
+  DEVICE void put(const Params& p, const View& view, Stored* tensor, const Rows& rows,
+                  Index first_pixel, ValueOf value_of) const {
+#pragma unroll
+    for (int first = 0; first < WIDTH; first += BATCH) {
+      const int pixels = smaller(BATCH, WIDTH - first);
+      sync_warpgroup(barrier_);
+#pragma unroll
+      for (int pixel = 0; pixel < BATCH; pixel += 16) {
+        if (pixel < pixels) stage(pixel, [&](int i) { return value_of((first + pixel) / 2 + i); });
+      }
+      sync_warpgroup(barrier_);
+      copy_out(p, view, tensor, rows, first_pixel + first, pixels);
+    }
+  }
+
+ private:
+  DEVICE u8* place(int row, int pixel) const {
+    return staging_ + row / ADJACENT * LINE_BYTES +
+           (pixel * ADJACENT + row % ADJACENT) * sizeof(Stored);
+  }
+
+  // Stages the warp's 16 rows of 16 pixels.
+  template <class ValueOf>
+  DEVICE void stage(int first_pixel, ValueOf value_of) const {
+    const u32 lane = threads_.member % 32, first_row = threads_.member / 32 * 16;
+    if constexpr (sizeof(Stored) == 2 && (ADJACENT == 1 || ADJACENT == 8)) {
+      Unit pairs;
+#pragma unroll
+      for (int i = 0; i < 4; ++i)
+        pairs.at[i] = narrow_pair<Stored>(value_of(2 * i), value_of(2 * i + 1));
+      const int row = first_row + lane / 8 % 2 * 8, pixel = first_pixel + lane / 16 * 8;
+      if (ADJACENT == 1) store_matrices(shared_address(place(row + lane % 8, pixel)), pairs);
+      if (ADJACENT == 8)
+        store_matrices_transposed(shared_address(place(row, pixel + lane % 8)), pairs);
+    } else {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const int row = first_row + i % 2 * 8 + lane / 4,
+                  pixel = first_pixel + i / 2 * 8 + lane % 4 * 2;
+        const float values[2] = {value_of(2 * i), value_of(2 * i + 1)};
+        const auto pair = narrow<Stored>(values);
+        if constexpr (ADJACENT == 1) {
+          store(place(row, pixel), pair);
+        } else {
+          store(place(row, pixel), pair.at[0]);
+          store(place(row, pixel + 1), pair.at[1]);
+        }
+      }
+    }
+  }
+
+  DEVICE void copy_out(const Params& p, const View& view, Stored* tensor, const Rows& rows,
+                       Index first_pixel, int pixels) const {
+    constexpr int IN_FLIGHT = smaller(STEPS, 8);
+#pragma unroll
+    for (int pass = 0; pass < PASSES; ++pass) {
+      if (pass * Threads::RUN_THREADS * VECTOR >= pixels) break;
+      const int first = threads_.run(pass) * VECTOR;
+      Spot pixel = pixel_spot(p, view, rows.group, first_pixel + first);
+      if (pixels < BATCH) pixel.exists &= first < pixels;
+#pragma unroll
+      for (int step = 0; step < STEPS; step += IN_FLIGHT) {
+        // A thread's lines are consecutive unless its neighbours' adjoin them, so that they tend to
+        // share their phases.
+        const auto row_of = [&](int i) {
+          return (View::lines_adjoin ? threads_.line(step + i)
+                                     : threads_.line(0) * STEPS + step + i) *
+                 ADJACENT;
+        };
+        Run runs[IN_FLIGHT];
+#pragma unroll
+        for (int i = 0; i < IN_FLIGHT; ++i) runs[i] = load<Run>(place(row_of(i), first));
+#pragma unroll
+        for (int i = 0; i < IN_FLIGHT; ++i) {
+          const Spot channel = channel_spot(view, rows.outer, rows.first_row + row_of(i));
+          if (is_inside(view, pixel, channel))
+            store(tensor + pixel.offset + channel.offset, runs[i]);
+        }
+      }
+    }
+  }
+
+  u8* const staging_;
+  const u32 barrier_;
+  const Threads threads_;
+};

@@ -1,0 +1,110 @@
+//! The host's side of `hopper/gather.cuh` and `hopper/scatter.cuh`: who moves what, at what cost.
+
+use super::view::View;
+use crate::cuda::families::UNIT_BYTES;
+use crate::cuda::families::hopper::WARPGROUP;
+
+/// Loads in flight wait in L1, which has what shared memory leaves. This much leaves it 60 KB.
+pub const SHARED_BYTES_WITH_GATHERS: usize = 195 << 10;
+
+/// A team's gather of `groups` units for `pixels` flat pixels.
+#[derive(Debug, Clone, Copy)]
+pub struct Gather {
+    view: View,
+    team: usize,
+    groups: usize,
+    pixels: usize,
+    pub line_threads: usize,
+}
+
+impl Gather {
+    pub fn new(view: &View, groups: usize, pixels: usize, team: usize) -> Self {
+        let with = |line_threads| Self { view: *view, team, groups, pixels, line_threads };
+        if view.lines_adjoin() {
+            let adjoining = (view.run * view.bytes).div_ceil(UNIT_BYTES);
+            return with(adjoining.next_power_of_two().min(1 << groups.ilog2()).min(8));
+        }
+        let effort = |gather: &Self| gather.instructions() as usize;
+        [1, 2, 4, 8].map(with).into_iter().min_by_key(effort).unwrap_or(with(1))
+    }
+
+    /// How many runs of pixels each thread places.
+    pub fn passes(&self) -> usize {
+        (self.pixels / self.view.vector).div_ceil(self.team / self.line_threads)
+    }
+
+    /// The registers of each thread that hold loaded values.
+    pub fn registers(&self) -> usize {
+        self.loads() * self.view.access_bytes().div_ceil(4)
+    }
+
+    /// The units between a stage's groups, chosen so that neighbouring lanes store to other banks.
+    pub fn pitch(&self) -> usize {
+        let offset = if self.view.lines_adjoin() { 8 / self.line_threads % 8 } else { 0 };
+        (self.pixels - offset).next_multiple_of(8) + offset
+    }
+
+    /// Roughly how many instructions each thread runs.
+    pub fn instructions(&self) -> f64 {
+        let each_load = if self.view.is_irregular() && self.line_threads > 1 { 10 } else { 3 };
+        let each_unit = 6 + 4 * self.view.vector.ilog2() as usize;
+        let units = self.items() * self.view.vector;
+        (30 * self.passes() + each_load * self.loads() + each_unit * units) as f64
+    }
+
+    /// Roughly how many cycles it takes from the L1 and shared memory that `wgmma` reads too.
+    pub fn wavefronts(&self) -> f64 {
+        let units = (self.groups * self.pixels) as f64;
+        let warp_loads = units * UNIT_BYTES as f64 / (32 * self.view.access_bytes()) as f64;
+        warp_loads * lines_touched(&self.view, self.line_threads, self.team) + units / 8.0
+    }
+
+    fn items(&self) -> usize {
+        self.passes() * self.groups.div_ceil(self.line_threads)
+    }
+
+    fn loads(&self) -> usize {
+        self.items() * UNIT_BYTES / (self.view.adjacent * self.view.bytes)
+    }
+}
+
+/// A warpgroup's stores of 64 folded channels.
+#[derive(Debug, Clone, Copy)]
+pub struct Scatter {
+    view: View,
+    pub line_threads: usize,
+}
+
+impl Scatter {
+    pub fn new(view: &View) -> Self {
+        let fewest = WARPGROUP * view.vector * view.bytes / 128;
+        let adjoining = (view.run / view.adjacent).next_power_of_two().min(8);
+        let line_threads = if view.lines_adjoin() { fewest.max(adjoining) } else { fewest };
+        Self { view: *view, line_threads }
+    }
+
+    /// The shared memory of one batch.
+    pub fn staging_bytes(&self) -> usize {
+        let View { adjacent, bytes, .. } = self.view;
+        64 / adjacent * (128 * adjacent + if bytes == 4 && adjacent == 1 { 32 } else { 16 })
+    }
+
+    /// Roughly the cycles for `width` pixels.
+    pub fn cycles(&self, width: usize) -> f64 {
+        let view = &self.view;
+        let batches = (width * view.bytes).div_ceil(128) as f64;
+        let warp_stores = (64 * width * view.bytes) as f64 / (32 * view.access_bytes()) as f64;
+        let lines = lines_touched(view, self.line_threads, WARPGROUP);
+        let by_matrices = view.bytes == 2 && [1, 8].contains(&view.adjacent);
+        let staging = width as f64 * if by_matrices { 1.0 } else { 2.5 };
+        let placing = if view.is_irregular() { 4.0 } else { 0.0 };
+        120.0 * batches + staging + warp_stores * (1.5 + placing + 1.5 * lines)
+    }
+}
+
+/// Roughly how many lines of 128 bytes one access by a warp touches.
+fn lines_touched(view: &View, line_threads: usize, team: usize) -> f64 {
+    let lanes = if view.lines_adjoin() { 32 / line_threads } else { (team / line_threads).min(32) };
+    let along_pixels = (lanes * view.lane_bytes().min(128)) as f64 / 128.0 + 0.5;
+    if view.lines_adjoin() { along_pixels.max(4.0) } else { along_pixels * 32.0 / lanes as f64 }
+}

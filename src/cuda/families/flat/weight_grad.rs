@@ -1,0 +1,257 @@
+//! The weight gradient, on `hopper/weight_grad.cu`.
+
+use serde::{Deserialize, Serialize};
+
+use super::gather::{Gather, SHARED_BYTES_WITH_GATHERS};
+use super::pack::PackedPixels;
+use super::{Flat, Folding, Mixing};
+use crate::Result;
+use crate::cuda::families::epilogue::{Epilogue, FINISH_THREADS, Split, fewest_splits, slices};
+use crate::cuda::families::hopper::{self, BARRIER_BYTES, Registers, WARPGROUP};
+use crate::cuda::families::{Target, UNIT_BYTES, unit_elements};
+use crate::cuda::program::{Buffer, Grid, Launch, Program};
+use crate::error::require;
+use crate::problem::{ConvPass, ConvProblem, Operand};
+
+/// A block's share of the gradient. The pixels are split so that the blocks fill the GPU.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Tiles {
+    pub(super) folding: Folding,
+    pub(super) consumers: usize,
+    /// Each consumer's blocks of 64 rows.
+    pub(super) blocks: usize,
+    /// The output channels.
+    pub(super) width: usize,
+    /// Of one stage.
+    pub(super) pixels: usize,
+    /// The warpgroups that gather. With none, launches of their own pack both tensors first.
+    pub(super) teams: usize,
+}
+
+/// All that follows from a flat convolution and its tiles.
+pub(super) struct Schedule<'a> {
+    pub flat: &'a Flat,
+    pub tiles: Tiles,
+    pub pairs: usize,
+    pub row_tiles: usize,
+    pub column_tiles: usize,
+    pub split: Split,
+    /// The most units of the source that one tile's rows span.
+    pub source_units: usize,
+    pub source_pixels: usize,
+    /// For the source and the target.
+    pub gathers: [Gather; 2],
+    pub packed: Option<[PackedPixels; 2]>,
+    pub registers: Registers,
+    pub target_pitch: usize,
+    pub stage_bytes: usize,
+    pub stages: usize,
+}
+
+impl<'a> Schedule<'a> {
+    pub fn new(flat: &'a Flat, tiles: &Tiles, target: Target) -> Result<Self> {
+        let conv = &flat.conv;
+        let unit = unit_elements(conv.numerics);
+        let known = (1..=3).contains(&tiles.consumers)
+            && (1..=5).contains(&tiles.blocks)
+            && (8..=256).contains(&tiles.width)
+            && tiles.width.is_multiple_of(8)
+            && (1..=512).contains(&tiles.pixels)
+            && tiles.pixels.is_multiple_of(4 * unit)
+            && tiles.teams <= 3;
+        require(known, "no such tile")?;
+        let slots = slots(flat);
+        let pairs = flat.source.units() * slots;
+        let tile_pairs = tiles.consumers * tiles.blocks * 64 / unit;
+        let row_tiles = pairs.div_ceil(tile_pairs);
+        let column_tiles = flat.target.channels.div_ceil(tiles.width);
+        let latest_start =
+            if row_tiles == 1 { 0 } else { slots - num_integer::gcd(slots, tile_pairs) };
+        let source_units = (latest_start + tile_pairs).div_ceil(slots).min(flat.source.units());
+        let source_groups = source_units * flat.source.outer_phases();
+        let halo = flat.halo(target.sizes);
+        let source_pixels = tiles.pixels + halo;
+        let gathers = [
+            Gather::new(&flat.source, source_groups, source_pixels, WARPGROUP),
+            Gather::new(&flat.target, tiles.width / unit, tiles.pixels, WARPGROUP),
+        ];
+        let gathered =
+            if tiles.teams == 0 { 0 } else { gathers.iter().map(Gather::registers).sum() };
+        let held = tiles.blocks * (tiles.width / 2 + 8) + 32;
+        let registers =
+            Registers::divide(tiles.consumers, tiles.teams, tiles.width, held, gathered)?;
+
+        let (target_lines, target_pitch) = match conv.numerics.tf32 {
+            true => (tiles.pixels / 4, tiles.width + 1),
+            false => (tiles.width / unit, gathers[1].pitch()),
+        };
+        let stage_bytes =
+            (source_groups * gathers[0].pitch() + target_lines * target_pitch) * UNIT_BYTES;
+        let limit = if tiles.teams == 0 { usize::MAX } else { SHARED_BYTES_WITH_GATHERS };
+        let stages = ((target.gpu.shared_bytes.min(limit) - BARRIER_BYTES) / stage_bytes).min(8);
+        require(stages >= 3, "the tile leaves too few stages")?;
+
+        let steps = flat.pixels().div_ceil(tiles.pixels);
+        let packed = (tiles.teams == 0).then(|| {
+            [
+                PackedPixels::new(&flat.source, flat.source.units(), steps * tiles.pixels + halo),
+                PackedPixels::new(
+                    &flat.target,
+                    column_tiles * tiles.width / unit,
+                    steps * tiles.pixels,
+                ),
+            ]
+        });
+        let packed_units: usize =
+            packed.iter().flatten().map(|packed| packed.total_units(flat)).sum();
+        let room = Epilogue::of_conv(conv)
+            .workspace_limit
+            .saturating_sub(packed_units * UNIT_BYTES + 1024);
+        let tile_count = flat.groups() * row_tiles * column_tiles;
+        let most = room / (tile_count * tile_pairs * unit * tiles.width * 4);
+        // Whole waves, and as few as keep each sum short enough to be accurate.
+        let processors = target.gpu.multiprocessors;
+        let fewest = fewest_splits(conv.numerics, flat.pixels());
+        let filling = (fewest * tile_count).next_multiple_of(processors) / tile_count;
+        require(most >= fewest, "the partial sums take too much workspace")?;
+        Ok(Self {
+            flat,
+            tiles: *tiles,
+            pairs,
+            row_tiles,
+            column_tiles,
+            split: Split::new(steps, filling.min(most).min(steps.div_ceil(2)).max(fewest)),
+            source_units,
+            source_pixels,
+            gathers,
+            packed,
+            registers,
+            target_pitch,
+            stage_bytes,
+            stages,
+        })
+    }
+
+    /// The rows and columns of one group's partial sums, which are whole tiles.
+    pub fn extents(&self) -> [usize; 2] {
+        [
+            self.row_tiles * self.tiles.consumers * self.tiles.blocks * 64,
+            self.column_tiles * self.tiles.width,
+        ]
+    }
+
+    pub fn blocks(&self) -> usize {
+        self.flat.groups() * self.row_tiles * self.column_tiles * self.split.count
+    }
+
+    pub fn partial_sums(&self) -> usize {
+        self.split.count * self.flat.groups() * self.extents().iter().product::<usize>()
+    }
+
+    /// `hopper/finish_weight_grad.cu`.
+    fn finish(&self, partials: Buffer, target: Target) -> Launch {
+        let Self { flat, split, .. } = self;
+        let conv = &flat.conv;
+        let [rows, columns] = self.extents();
+        let slices = slices(split.count);
+        let file = "hopper/finish_weight_grad.cu";
+        let mut launch =
+            target.launch("finish_weight_grad", file, conv.numerics, self.partial_sums());
+        flat.describe_filter(&mut launch);
+        let strides = conv.weight.strides;
+        launch
+            .constant("SLICES", slices)
+            .constant("MERGED", flat.folding.merged)
+            .constant("FILTERS", conv.out_channels)
+            .constant("FILTERS_FASTEST", strides[0] == 1)
+            .constant("CHANNELS_FASTEST", strides[1] == 1)
+            .nested("Source", "source", |launch| flat.source.describe_folding(launch))
+            .pointer("partials", "const float", partials)
+            .pointer("result", "Element", Operand::Weight)
+            .fixed_list("stride", &strides)
+            .fixed("groups", conv.groups)
+            .value("rows", rows)
+            .value("columns", columns)
+            .value("splits", split.count);
+        let lanes =
+            conv.groups * 2 * conv.out_channels.div_ceil(8) * conv.in_channels * conv.taps();
+        let blocks = lanes.div_ceil(FINISH_THREADS / slices);
+        launch.finish(Grid::new(blocks, FINISH_THREADS, FINISH_THREADS * 16))
+    }
+}
+
+/// The rows' slots, as in `hopper/filter_rows.cuh`.
+pub(super) fn slots(flat: &Flat) -> usize {
+    let along =
+        |i| if flat.source.is_mixed(i) { flat.axes[i].taps } else { flat.conv.axes[i].filter };
+    (0..3).map(along).product()
+}
+
+pub(super) fn flatten(conv: &ConvProblem, folding: &Folding, target: Target) -> Result<Flat> {
+    hopper::check(conv.numerics, target)?;
+    require(conv.pass == ConvPass::WeightGrad, "the family is for another pass")?;
+    require(folding.outputs == [1; 3] && folding.mixing[1] == Mixing::None, "outputs cannot fold")?;
+    let whole_fours = folding.merged == 1 || conv.out_channels.is_multiple_of(4);
+    require(whole_fours, "merged groups need their filters in fours")?;
+    Flat::new(conv, folding, target.sizes, conv.numerics.dtype.bytes())
+}
+
+pub(in crate::cuda::families) fn program(
+    conv: &ConvProblem,
+    tiles: &Tiles,
+    target: Target,
+) -> Result<Program> {
+    let flat = flatten(conv, &tiles.folding, target)?;
+    let schedule = Schedule::new(&flat, tiles, target)?;
+    let Schedule { gathers, packed, .. } = schedule;
+    require(schedule.blocks() < 1 << 31, "the grid is too large")?;
+
+    let mut program = Program::default();
+    let partials = program.reserve(4 * schedule.partial_sums());
+    let buffers = [0, 1].map(|side| {
+        let by_pixels = side == 1 && conv.numerics.tf32;
+        packed.map_or(partials, |packed| packed[side].pack(&mut program, &flat, by_pixels, target))
+    });
+    let largest = flat.largest_index().max(program.workspace_bytes / 4);
+    let mut launch =
+        target.launch("hopper_conv_weight_grad", "hopper/weight_grad.cu", conv.numerics, largest);
+    hopper::define_wgmma(&mut launch, conv.numerics, tiles.width);
+    schedule.registers.describe(&mut launch);
+    flat.describe_pixels(&mut launch);
+    flat.describe_shifts(&mut launch);
+    flat.describe_filter(&mut launch);
+    for (side, name) in ["source", "target"].into_iter().enumerate() {
+        launch
+            .pointer(&format!("packed_{name}"), "const Unit", buffers[side])
+            .fixed(&format!("{name}_units"), packed.map_or(0, |packed| packed[side].units))
+            .value(&format!("{name}_pixels"), packed.map_or(0, |packed| packed[side].pixels));
+    }
+    launch
+        .constant("CONSUMERS", tiles.consumers)
+        .constant("ROW_BLOCKS", tiles.blocks)
+        .constant("WIDTH", tiles.width)
+        .constant("PIXELS", tiles.pixels)
+        .constant("TEAMS", tiles.teams)
+        .constant("STAGES", schedule.stages)
+        .constant("SOURCE_UNITS", schedule.source_units)
+        .constant("SOURCE_PIXELS", schedule.source_pixels)
+        .constant("SOURCE_PITCH", gathers[0].pitch())
+        .constant("TARGET_PITCH", schedule.target_pitch)
+        .nested("Source", "source", |launch| flat.source.describe(launch, gathers[0].line_threads))
+        .nested("Target", "target", |launch| flat.target.describe(launch, gathers[1].line_threads))
+        .pointer("partials", "float", partials)
+        .fixed("pairs", schedule.pairs)
+        .fixed("row_tiles", schedule.row_tiles)
+        .fixed("column_tiles", schedule.column_tiles)
+        .fixed("groups", flat.groups())
+        .value("pixels", flat.pixels())
+        .value("split_pixels", schedule.split.steps * tiles.pixels);
+    let shared_bytes = schedule.stages * schedule.stage_bytes + BARRIER_BYTES;
+    program.launches.push(launch.finish(Grid::new(
+        schedule.blocks(),
+        schedule.registers.threads,
+        shared_bytes,
+    )));
+    program.launches.push(schedule.finish(partials, target));
+    Ok(program)
+}
