@@ -232,4 +232,17 @@ std::tuple<Tensor, Tensor, Tensor> _gated_proj_saving(DispatchKeySet keys, const
   return results;
 }
 
+kernels::EpilogueGrads _epilogue_grad(DispatchKeySet keys, const Tensor& grad_output,
+                                      const std::optional<Tensor>& value,
+                                      const std::optional<Tensor>& up, std::string_view activation,
+                                      int64_t channel_dim, kernels::Wanted wanted) {
+  const Tensor &given_value = value ? *value : kNone, &given_up = up ? *up : kNone;
+  if (needs_node("triton::_epilogue_grad", grad_output, given_value, given_up)) {
+    return pointwise::differentiable_epilogue_grad(grad_output, given_value, given_up, activation,
+                                                   channel_dim, wanted);
+  }
+  return below_autograd(NAIAD_OP(_epilogue_grad), keys, grad_output, value, up, activation,
+                        channel_dim, wanted);
+}
+
 }  // namespace naiad::autograd

@@ -28,5 +28,6 @@ KernelFor<kernels::_linear_saving> _linear_saving;
 KernelFor<kernels::_gated_proj_saving> _gated_proj_saving;
 KernelFor<kernels::_linear_input_grad> _linear_input_grad;
 KernelFor<kernels::_linear_weight_grad> _linear_weight_grad;
+KernelFor<kernels::_epilogue_grad> _epilogue_grad;
 
 }  // namespace naiad::autograd

@@ -27,16 +27,55 @@ constexpr std::array kFactors{kInput, kWeight, kOutput};
 // By role. kActivated is what the activation's derivative is taken at.
 using Tensors = std::array<Tensor, 5>;
 
-inline Bias optional(const Tensor& bias) { return bias.defined() ? Bias(bias) : std::nullopt; }
+inline std::optional<Tensor> optional(const Tensor& tensor) {
+  return tensor.defined() ? std::optional(tensor) : std::nullopt;
+}
 
-// The gradient of a `sum` has strides of 0, which no fast kernel reads. The copy is the lesser
-// cost.
+// The gradient of a `sum` has strides of 0, which no fast kernel reads. A copy costs less.
 inline Tensor unbroadcast(const Tensor& grad, at::MemoryFormat format) {
   for (const SymInt& stride : grad.sym_strides()) {
     if (stride.maybe_as_int() == 0) return grad.contiguous(format);
   }
   return grad;
 }
+
+// The backward pass through `act(value) * up`, or `act(value)`.
+struct Epilogue {
+  std::string_view activation;
+  bool gated;
+  // From the end if negative.
+  int64_t channel_dim;
+
+  // `grads` are those of the result, the value and `up`. The last two come only in derivatives of
+  // higher order. The results are in the order of `wanted`.
+  std::array<Tensor, 4> gradients(const variable_list& grads, const Tensor& value, const Tensor& up,
+                                  kernels::Wanted wanted) const {
+    const auto channels_of = [&](const Tensor& grad) {
+      return c10::maybe_wrap_dim(channel_dim, grad.dim());
+    };
+    std::array<Tensor, 4> results;
+    if (const Tensor& grad = grads[0]; grad.defined()) {
+      const bool passes_through = !gated && activation == "identity";
+      const kernels::Wanted computed{wanted[0] && !passes_through, wanted[1], wanted[2], wanted[3]};
+      if (computed != kernels::Wanted{}) {
+        std::tie(results[0], results[1], results[2], results[3]) =
+            NAIAD_OP(_epilogue_grad)
+                .call(grad, optional(value), optional(up), activation, channels_of(grad), computed);
+      }
+      if (wanted[0] && passes_through) results[0] = grad;
+    }
+    for (size_t product = 0; product + 1 < grads.size(); ++product) {
+      const Tensor& direct = grads[product + 1];
+      if (!direct.defined()) continue;
+      if (wanted[product]) results[product] = pointwise::accumulate(results[product], direct);
+      if (wanted[2 + product]) {
+        const Tensor sum = pointwise::bias_backward(direct, channels_of(direct));
+        results[2 + product] = pointwise::accumulate(results[2 + product], sum);
+      }
+    }
+    return results;
+  }
+};
 
 struct Convolution {
   static constexpr const char* kName = "NaiadConvBackward";
@@ -105,29 +144,33 @@ struct PassFormula {
 
   const char* name() const { return Passes::kName; }
 
-  variable_list gradients(const variable_list& grads, Saved tensors, Needs needs) const {
-    Tensor grad = grads[0].defined() ? unbroadcast(grads[0], format) : Tensor();
-    if (grad.defined() && activation != "identity") {
-      const Tensor value = tensors[kActivated].defined()
-                               ? tensors[kActivated]
-                               : passes.compute(kOutput, tensors, optional(tensors[kBias]));
-      grad = pointwise::activation_backward(grad, value, activation);
+  variable_list gradients(variable_list grads, Saved tensors, Needs needs) const {
+    Tensor& value = tensors[kActivated];
+    if (grads[0].defined()) {
+      grads[0] = unbroadcast(grads[0], format);
+      if (activation != "identity" && !value.defined()) {
+        value = passes.compute(kOutput, tensors, optional(tensors[kBias]));
+      }
     }
-    if (grads.size() > 1) grad = pointwise::accumulate(grad, grads[1]);
+    const bool needs_factor = needs[kInput] || needs[kWeight] || needs[kOutput];
+    auto [grad, no_up_grad, bias_grad, no_up_bias_grad] =
+        Epilogue{activation, /*gated=*/false, Passes::kChannelDim}.gradients(
+            grads, value, {}, {needs_factor, false, needs[kBias], false});
+    grads.clear();
+    value.reset();
 
     variable_list results(kBias + 1);
+    results[kBias] = std::move(bias_grad);
     if (!grad.defined()) return results;
-    tensors[computed] = grad;
+    tensors[computed] = std::move(grad);
     for (const Role role : kFactors) {
       if (needs[role]) results[role] = passes.compute(role, tensors);
     }
-    if (needs[kBias]) results[kBias] = pointwise::bias_backward(grad, Passes::kChannelDim);
     return results;
   }
 };
 
-// `act(gate) * up`, with the gradients of that, of `gate` and of `up`. The last two arrive only in
-// derivatives of higher order.
+// `act(gate) * up`, whose node also has `gate` and `up` as results.
 struct GatedFormula {
   enum Edge : size_t { kX, kW1, kW2, kB1, kB2, kEdges };
   // The first three slots hold the tensors of the first three edges.
@@ -138,25 +181,24 @@ struct GatedFormula {
 
   const char* name() const { return "NaiadGatedProjBackward"; }
 
-  variable_list gradients(const variable_list& grads, const Saved& saved, Needs needs) const {
+  variable_list gradients(variable_list grads, const Saved& saved, Needs needs) const {
+    auto inner = Epilogue{activation, /*gated=*/true, /*channel_dim=*/-1}.gradients(
+        grads, saved[kGate], saved[kUp],
+        {needs[kX] || needs[kW1], needs[kX] || needs[kW2], needs[kB1], needs[kB2]});
+    grads.clear();
+
     variable_list results(kEdges);
-    // One product at a time, so that only one gradient of the inner size is alive.
-    for (const bool gate : {true, false}) {
-      const Edge weight = gate ? kW1 : kW2, bias = gate ? kB1 : kB2;
-      if (!needs[kX] && !needs[weight] && !needs[bias]) continue;
-      Tensor grad;
-      if (grads[0].defined()) {
-        grad = gate ? pointwise::gate_backward(grads[0], saved[kGate], saved[kUp], activation)
-                    : pointwise::up_backward(grads[0], saved[kGate], activation);
-      }
-      grad = pointwise::accumulate(grad, grads[gate ? 1 : 2]);
+    for (size_t product = 0; product < 2; ++product) {
+      results[kB1 + product] = std::move(inner[2 + product]);
+      // Moved, so that each is freed as soon as it has been used.
+      const Tensor grad = std::move(inner[product]);
       if (!grad.defined()) continue;
+      const size_t weight = kW1 + product;
       if (needs[kX]) {
         results[kX] = pointwise::accumulate(results[kX],
                                             NAIAD_OP(_linear_input_grad).call(grad, saved[weight]));
       }
       if (needs[weight]) results[weight] = NAIAD_OP(_linear_weight_grad).call(saved[kX], grad);
-      if (needs[bias]) results[bias] = pointwise::bias_backward(grad, -1);
     }
     return results;
   }

@@ -109,7 +109,7 @@ Tensor run(const Conv& conv) {
     call.stage(arguments.input, conv.input);
     call.stage(arguments.weight, conv.weight);
     call.stage(arguments.output, conv.output);
-    call.stage_bias(arguments.bias, conv.bias);
+    call.stage_dense(arguments.bias, conv.bias);
     result_of(arguments) = view_of(result);
     call.run(ffi::run_conv, arguments, at::Float32Op::CONV);
   } else if (verdict.work == Work::EmptySum) {
@@ -189,8 +189,8 @@ Products run(const Matmul& matmul) {
     call.stage(arguments.output, matmul.output, ffi::has_even_rows(arguments.output));
     call.stage(arguments.weight, matmul.weight);
     call.stage(arguments.up_weight, matmul.up_weight);
-    call.stage_bias(arguments.bias, matmul.bias);
-    call.stage_bias(arguments.up_bias, matmul.up_bias);
+    call.stage_dense(arguments.bias, matmul.bias);
+    call.stage_dense(arguments.up_bias, matmul.up_bias);
     result_of(arguments) = view_of(products.result);
     arguments.pre_activation = view_of(products.pre_activation);
     arguments.up = view_of(products.up);
@@ -349,6 +349,45 @@ Tensor _linear_weight_grad(const Tensor& x, const Tensor& grad_output) {
                     .input = x,
                     .output = grad_output})
       .result;
+}
+
+EpilogueGrads _epilogue_grad(const Tensor& grad, const std::optional<Tensor>& given_value,
+                             const std::optional<Tensor>& given_up, std::string_view activation,
+                             int64_t channel_dim, Wanted wanted) {
+  constexpr const char* op = "triton::_epilogue_grad";
+  const Tensor &value = given_value ? *given_value : kNone, &up = given_up ? *given_up : kNone;
+  ffi::EpilogueGradCall arguments{
+      .symbolic = any_symbolic(grad, value, up),
+      .grad = view_with_format(grad),
+      .value = view_with_format(value),
+      .up = view_of(up),
+      .activation = slice(activation),
+      .channel_dim = channel_dim,
+      .wanted = wanted,
+      .channels_last = false,
+      .results = {},
+  };
+  const ffi::Verdict verdict = in_rust(op, [&] { return ffi::check_epilogue_grad(arguments); });
+
+  Call call(op, grad);
+  std::array<Tensor, 4> results;
+  for (size_t index = 0; index < results.size(); ++index) {
+    if (!wanted[index]) continue;
+    const bool is_sum = index >= 2;
+    results[index] = is_sum ? call.allocate(grad.sym_sizes().slice(channel_dim, 1), false)
+                            : call.allocate(grad.sym_sizes(), verdict.channels_last);
+    if (verdict.work == Work::Kernel) arguments.results[index] = view_of(results[index]);
+    if (verdict.work == Work::EmptySum) results[index].zero_();
+  }
+  if (verdict.work == Work::Kernel) {
+    const at::MemoryFormat format = memory_format(grad.dim(), verdict.channels_last);
+    call.stage_dense(arguments.grad, grad, format);
+    call.stage_dense(arguments.value, value, format);
+    call.stage_dense(arguments.up, up, format);
+    arguments.channels_last = verdict.channels_last;
+    call.run(ffi::run_epilogue_grad, arguments, at::Float32Op::MATMUL);
+  }
+  return std::tuple_cat(std::move(results));
 }
 
 std::string _control(std::string_view request) {

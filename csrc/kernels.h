@@ -4,6 +4,7 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <array>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -56,6 +57,15 @@ std::tuple<Tensor, Tensor, Tensor> _gated_proj_saving(const Tensor& x, const Ten
 Tensor _linear_input_grad(const Tensor& grad_output, const Tensor& weight);
 // [..., K] and [..., N] to [N, K], summed over the leading dimensions.
 Tensor _linear_weight_grad(const Tensor& x, const Tensor& grad_output);
+
+// For the gradients of the value and of `up`, then for their sums over each channel.
+using Wanted = std::array<bool, 4>;
+using EpilogueGrads = std::tuple<Tensor, Tensor, Tensor, Tensor>;
+
+// From the gradient of `act(value) * up`, or of `act(value)`. What is not wanted is undefined.
+EpilogueGrads _epilogue_grad(const Tensor& grad_output, const std::optional<Tensor>& value,
+                             const std::optional<Tensor>& up, std::string_view activation,
+                             int64_t channel_dim, Wanted wanted);
 
 std::string _control(std::string_view request);
 

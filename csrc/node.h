@@ -17,8 +17,8 @@ using torch::autograd::variable_list;
 // For each of a node's edges, whether its gradient is wanted.
 using Needs = std::bitset<8>;
 
-// A Formula has a `name()`, room for `kSaved` tensors, and
-//   variable_list gradients(const variable_list& grads, const Saved& saved, Needs needs) const.
+// A Formula has a `name()`, an array of tensors `Saved`, and
+//   variable_list gradients(variable_list grads, Saved saved, Needs needs) const.
 template <typename Formula>
 class Backward final : public torch::autograd::Node {
  public:
@@ -39,14 +39,9 @@ class Backward final : public torch::autograd::Node {
  private:
   variable_list apply(variable_list&& grads) override {
     const std::lock_guard lock(mutex_);
-    return gradients(formula_, grads, unpack(), needs());
-  }
-
-  static variable_list gradients(const Formula& formula, const variable_list& grads,
-                                 const typename Formula::Saved& saved, Needs needs) {
     // The forward pass has chosen the types, wherever `backward` is called from.
     const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
-    return formula.gradients(grads, saved, needs);
+    return formula_.gradients(std::move(grads), unpack(), needs());
   }
 
   typename Formula::Saved unpack() {

@@ -3,9 +3,7 @@
 #include <ATen/ops/gelu.h>
 #include <ATen/ops/gelu_backward.h>
 #include <ATen/ops/silu.h>
-#include <ATen/ops/silu_backward.h>
 #include <ATen/ops/threshold_backward.h>
-#include <c10/core/GradMode.h>
 
 namespace naiad::pointwise {
 namespace {
@@ -26,37 +24,37 @@ Tensor widened(const Tensor& tensor) {
   return tensor.to(c10::promoteTypes(tensor.scalar_type(), at::kFloat));
 }
 
-// at::silu_backward has no derivative of its own.
-Tensor differentiable_silu_backward(const Tensor& grad, const Tensor& value) {
-  const Tensor x = widened(value), sigmoid = x.sigmoid();
-  const Tensor slope = sigmoid.mul(x.mul(x.neg().sigmoid()).add(1));
-  return slope.mul(grad).to(grad.scalar_type());
+Tensor through_activation(const Tensor& grad, const Tensor& value, std::string_view activation) {
+  if (activation == "identity") return grad;
+  const Tensor x = widened(value);
+  if (activation == "relu") return at::threshold_backward(grad, x, 0);
+  // at::silu_backward has no derivative.
+  if (activation == "silu") return x.sigmoid().mul(x.mul(x.neg().sigmoid()).add(1)).mul(grad);
+  return at::gelu_backward(grad, x, gelu_approximation(activation));
 }
 
 }  // namespace
 
-Tensor activation_backward(const Tensor& grad, const Tensor& value, std::string_view activation) {
-  if (activation == "identity") return grad;
-  if (activation == "relu") return at::threshold_backward(grad, value, 0);
-  if (activation == "silu") {
-    return c10::GradMode::is_enabled() ? differentiable_silu_backward(grad, value)
-                                       : at::silu_backward(grad, value);
+kernels::EpilogueGrads differentiable_epilogue_grad(const Tensor& grad, const Tensor& value,
+                                                    const Tensor& up, std::string_view activation,
+                                                    int64_t channel_dim, kernels::Wanted wanted) {
+  const Tensor wide = widened(grad);
+  std::array<Tensor, 4> results;
+  for (size_t product = 0; product < 2; ++product) {
+    if (!wanted[product] && !wanted[2 + product]) continue;
+    const Tensor result =
+        product == 0 ? through_activation(up.defined() ? wide.mul(up) : wide, value, activation)
+                     : activate(widened(value), activation).mul(wide);
+    if (wanted[product]) results[product] = result.to(grad.scalar_type());
+    if (wanted[2 + product]) {
+      results[2 + product] = bias_backward(result, channel_dim).to(grad.scalar_type());
+    }
   }
-  return at::gelu_backward(grad, value, gelu_approximation(activation));
-}
-
-Tensor gate_backward(const Tensor& grad, const Tensor& gate, const Tensor& up,
-                     std::string_view activation) {
-  return activation_backward(up.mul(grad), gate, activation);
-}
-
-Tensor up_backward(const Tensor& grad, const Tensor& gate, std::string_view activation) {
-  return activate(gate, activation).mul(grad);
+  return std::tuple_cat(std::move(results));
 }
 
 Tensor bias_backward(const Tensor& grad, int64_t channel_dim) {
   c10::DimVector others;
-  channel_dim = c10::maybe_wrap_dim(channel_dim, grad.dim());
   for (int64_t dim = 0; dim < grad.dim(); ++dim) {
     if (dim != channel_dim) others.push_back(dim);
   }

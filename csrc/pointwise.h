@@ -1,17 +1,15 @@
-// The arithmetic that is left to ATen: elementwise derivatives, bias sums, and sums over nothing.
+// The arithmetic that is left to ATen: derivatives that will be differentiated again, and sums over
+// nothing.
 #pragma once
 
 #include "kernels.h"
 
 namespace naiad::pointwise {
 
-// The gradient before an activation. `value` is its input; for relu its output serves too.
-Tensor activation_backward(const Tensor& grad, const Tensor& value, std::string_view activation);
-
-// The gradients of `act(gate) * up`, for `gate` and for `up`.
-Tensor gate_backward(const Tensor& grad, const Tensor& gate, const Tensor& up,
-                     std::string_view activation);
-Tensor up_backward(const Tensor& grad, const Tensor& gate, std::string_view activation);
+// kernels::_epilogue_grad, made of operators that have derivatives of their own.
+kernels::EpilogueGrads differentiable_epilogue_grad(const Tensor& grad, const Tensor& value,
+                                                    const Tensor& up, std::string_view activation,
+                                                    int64_t channel_dim, kernels::Wanted wanted);
 
 // The sum over every dimension but the channels'.
 Tensor bias_backward(const Tensor& grad, int64_t channel_dim);

@@ -83,6 +83,9 @@ void define_all(torch::RegisterOperators& registry) {
                "-> (Tensor, Tensor, Tensor)");
   NAIAD_DEFINE(_linear_input_grad, "(Tensor grad_output, Tensor weight) -> Tensor");
   NAIAD_DEFINE(_linear_weight_grad, "(Tensor x, Tensor grad_output) -> Tensor");
+  NAIAD_DEFINE(_epilogue_grad,
+               "(Tensor grad_output, Tensor? value, Tensor? up, str activation, int channel_dim, "
+               "bool[4] wanted) -> (Tensor, Tensor, Tensor, Tensor)");
 #undef NAIAD_DEFINE
 
   // Conservative analysis keeps TorchScript from dropping or merging requests.

@@ -80,6 +80,11 @@ inline ffi::TensorView view_of(const Tensor& tensor) {
   return view;
 }
 
+inline at::MemoryFormat memory_format(size_t rank, bool channels_last) {
+  if (!channels_last) return at::MemoryFormat::Contiguous;
+  return rank == 4 ? at::MemoryFormat::ChannelsLast : at::MemoryFormat::ChannelsLast3d;
+}
+
 // Calls into Rust, and raises its error under the operator's name.
 template <typename Body>
 auto in_rust(const char* op, Body&& body) try {
@@ -101,11 +106,7 @@ class Call {
 
   // A result. This is what at::empty does, less two trips through the dispatcher.
   Tensor allocate(SymIntArrayRef sizes, bool channels_last) const {
-    auto format = at::MemoryFormat::Contiguous;
-    if (channels_last) {
-      format =
-          sizes.size() == 4 ? at::MemoryFormat::ChannelsLast : at::MemoryFormat::ChannelsLast3d;
-    }
+    const at::MemoryFormat format = memory_format(sizes.size(), channels_last);
     if (device_.is_meta()) {
       return at::detail::empty_symint_meta(sizes, dtype_, at::kStrided, device_, false, format);
     }
@@ -116,13 +117,16 @@ class Call {
   }
 
   // Points `view` at a copy of `tensor`, in the rare cases where no kernel can read it in place.
-  void stage(ffi::TensorView& view, const Tensor& tensor, bool strides_fit = true) {
+  void stage(ffi::TensorView& view, const Tensor& tensor, bool strides_fit = true,
+             at::MemoryFormat format = at::MemoryFormat::Contiguous) {
     if (!tensor.defined() || (strides_fit && view.data % tensor.itemsize() == 0)) return;
-    view = view_of(copies_.emplace_back(tensor.clone(at::MemoryFormat::Contiguous)));
+    view = view_of(copies_.emplace_back(tensor.clone(format)));
   }
 
-  void stage_bias(ffi::TensorView& view, const Tensor& bias) {
-    stage(view, bias, !bias.defined() || bias.is_contiguous());
+  // The same, for a kernel that takes no strides.
+  void stage_dense(ffi::TensorView& view, const Tensor& tensor,
+                   at::MemoryFormat format = at::MemoryFormat::Contiguous) {
+    stage(view, tensor, !tensor.defined() || tensor.is_contiguous(format), format);
   }
 
   // Runs `kernel` under the TF32 switch of `kind`.

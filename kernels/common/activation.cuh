@@ -7,6 +7,9 @@
 DEVICE float times_sigmoid(float x, float t) { return __fdividef(x, 1.0f + __expf(-t)); }
 DEVICE double times_sigmoid(double x, double t) { return x / (1.0 + exp(-t)); }
 
+DEVICE float exponential(float x) { return __expf(x); }
+DEVICE double exponential(double x) { return exp(x); }
+
 DEVICE float error_function(float x) { return erff(x); }
 DEVICE double error_function(double x) { return erf(x); }
 

@@ -12,8 +12,8 @@ from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Sha
 from torch.distributed.tensor._op_schema import RuntimeSchemaInfo
 from torch.distributed.tensor.experimental import register_sharding
 
-_Split = tuple[Placement, dict[str, Placement]]
-"""The placement of every result, and of the arguments that are not replicated."""
+_Split = tuple[Placement | list[Placement], dict[str, Placement]]
+"""The placement of every result or of each, and of the arguments that are not replicated."""
 _Rule = Callable[..., Iterator[_Split]]
 
 _RULES: dict[str, _Rule] = {}
@@ -59,6 +59,15 @@ def _linear_weight_grad(x: Any, **_: Any) -> Iterator[_Split]:
     yield Shard(1), {"x": Shard(last)}
 
 
+@_rule("_epilogue_grad")
+def _epilogue_grad(grad_output: Any, channel_dim: int, **_: Any) -> Iterator[_Split]:
+    for dim in range(grad_output.ndim):
+        sums = Shard(0) if dim == channel_dim else Partial()
+        arguments = dict.fromkeys(("grad_output", "value", "up"), Shard(dim))
+        yield [Shard(dim), Shard(dim), sums, sums], arguments
+    yield Partial(), {"grad_output": Partial()}
+
+
 @_rule("conv", "conv_fprop", "conv_bprop")
 def _images(**_: Any) -> Iterator[_Split]:
     yield Shard(0), dict.fromkeys(("input", "data", "derror"), Shard(0))
@@ -81,8 +90,14 @@ def _register(operator: Any, rule: _Rule) -> None:
     def placements(*values: Any) -> list[tuple[list, list]]:
         given = {entry.name: value for entry, value in zip(schema.arguments, values, strict=False)}
         tensors = [name for name, value in given.items() if hasattr(value, "placements")]
+        wanted = given.get("wanted", [True] * len(schema.returns))
+
+        def results(result: Placement | list[Placement]) -> list[Placement | None]:
+            each = result if isinstance(result, list) else [result] * len(wanted)
+            return [place if there else None for place, there in zip(each, wanted, strict=True)]
+
         return [
-            ([result] * len(schema.returns), [split.get(name, Replicate()) for name in tensors])
+            (results(result), [split.get(name, Replicate()) for name in tensors])
             for result, split in [(Replicate(), {}), *rule(**given)]
         ]
 

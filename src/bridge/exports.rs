@@ -2,7 +2,9 @@
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use super::ffi::{ConvCall, MatmulCall, Settings, TensorView, Verdict, Workspace};
+use super::ffi::{
+    ConvCall, EpilogueGradCall, MatmulCall, Settings, TensorView, Verdict, Workspace,
+};
 use super::host::TorchHost;
 use crate::ops::{self, Job};
 use crate::{Error, Result, registry};
@@ -13,6 +15,10 @@ pub fn check_conv(call: &ConvCall) -> Result<Verdict> {
 
 pub fn check_matmul(call: &MatmulCall) -> Result<Verdict> {
     without_panics(|| ops::matmul::check(call))
+}
+
+pub fn check_epilogue_grad(call: &EpilogueGradCall) -> Result<Verdict> {
+    without_panics(|| ops::epilogue_grad::check(call))
 }
 
 pub fn has_even_rows(tensor: &TensorView) -> bool {
@@ -31,6 +37,17 @@ pub unsafe fn run_conv(call: &ConvCall, settings: &Settings, space: &Workspace) 
 pub unsafe fn run_matmul(call: &MatmulCall, settings: &Settings, space: &Workspace) -> Result<()> {
     // SAFETY: passed on to the caller.
     without_panics(|| unsafe { run(&ops::matmul::job(call, settings)?, settings, space) })
+}
+
+/// # Safety
+/// As for [`run_conv`], and the tensors must be dense in the call's layout.
+pub unsafe fn run_epilogue_grad(
+    call: &EpilogueGradCall,
+    settings: &Settings,
+    space: &Workspace,
+) -> Result<()> {
+    // SAFETY: passed on to the caller.
+    without_panics(|| unsafe { run(&ops::epilogue_grad::job(call, settings)?, settings, space) })
 }
 
 pub fn control(request: &str) -> Result<String> {

@@ -1,6 +1,6 @@
 //! The declarations that Rust and the C++ shim share.
 
-use super::exports::{check_conv, check_matmul, control, has_even_rows, run_conv, run_matmul};
+use super::exports::*;
 
 pub(crate) use shared::*;
 
@@ -89,6 +89,22 @@ mod shared {
         activation: &'a [u8],
     }
 
+    /// A call of `_epilogue_grad`. The last two fields are set once it has been checked.
+    #[derive(Clone, Copy, Debug)]
+    struct EpilogueGradCall<'a> {
+        symbolic: bool,
+        grad: TensorView<'a>,
+        value: TensorView<'a>,
+        up: TensorView<'a>,
+        activation: &'a [u8],
+        channel_dim: i64,
+        /// The gradients of the value and of `up`, then their sums.
+        wanted: [bool; 4],
+        /// The layout that all but the sums share.
+        channels_last: bool,
+        results: [TensorView<'a>; 4],
+    }
+
     /// What a valid call needs, once its result has been allocated.
     #[derive(Debug)]
     enum Work {
@@ -136,10 +152,16 @@ mod shared {
     extern "Rust" {
         fn check_conv(call: &ConvCall) -> Result<Verdict>;
         fn check_matmul(call: &MatmulCall) -> Result<Verdict>;
+        fn check_epilogue_grad(call: &EpilogueGradCall) -> Result<Verdict>;
         fn has_even_rows(tensor: &TensorView) -> bool;
         unsafe fn run_conv(call: &ConvCall, settings: &Settings, space: &Workspace) -> Result<()>;
         unsafe fn run_matmul(
             call: &MatmulCall,
+            settings: &Settings,
+            space: &Workspace,
+        ) -> Result<()>;
+        unsafe fn run_epilogue_grad(
+            call: &EpilogueGradCall,
             settings: &Settings,
             space: &Workspace,
         ) -> Result<()>;

@@ -4,6 +4,7 @@ mod blocks;
 mod call;
 mod config;
 mod conv;
+mod epilogue_grad;
 mod kernels;
 mod matmul;
 mod simd;
@@ -143,6 +144,7 @@ impl Plan {
             match &self.problem {
                 Problem::Conv(problem) => conv::run(problem, &call, host),
                 Problem::Matmul(problem) => matmul::run(problem, &call, host),
+                Problem::EpilogueGrad(problem) => epilogue_grad::run(problem, &call, host),
             }
         }
     }

@@ -30,6 +30,8 @@ pub const FILES: &[(&str, &str)] = &embed![
     "portable/direct_patch.cuh",
     "portable/direct_tile.cuh",
     "portable/direct_weight_grad.cu",
+    "portable/epilogue_grad.cu",
+    "portable/finish_bias_grads.cu",
     "portable/finish_splits.cu",
     "portable/matmul.cu",
     "portable/repack.cu",

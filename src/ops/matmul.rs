@@ -144,10 +144,7 @@ impl<'a> Form<'a> {
         } else if left_columns != depth {
             return Err(mismatch(format!("a last size of {depth}")));
         }
-        if let Some(up) = self.up_weight.filter(|up| up.view.sizes != right.view.sizes) {
-            let expected = format!("the shape of {}, {:?}", right.name, right.view.sizes);
-            return Err(refusal(up.name, expected, format_args!("{:?}", up.view.sizes)));
-        }
+        self.up_weight.map_or(Ok(()), |up| up.check_shape_like(right))?;
         self.biases.iter().try_for_each(|bias| bias.check_bias_length(columns))?;
         check_limits(right.name, "a result", &[rows, columns])?;
         Ok([rows, columns, depth])

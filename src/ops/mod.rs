@@ -5,6 +5,7 @@
 //! the shim adds the operator's name.
 
 pub mod conv;
+pub mod epilogue_grad;
 pub mod matmul;
 mod view;
 

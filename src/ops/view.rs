@@ -59,6 +59,15 @@ impl Named<'_> {
         Err(refusal(self.name, format_args!("{count}, {form}"), dimensions(rank)))
     }
 
+    /// Requires the shape of `first`.
+    pub fn check_shape_like(self, first: Named) -> Result<()> {
+        if self.view.sizes == first.view.sizes {
+            return Ok(());
+        }
+        let expected = format!("the shape of {}, {:?}", first.name, first.view.sizes);
+        Err(refusal(self.name, expected, format_args!("{:?}", self.view.sizes)))
+    }
+
     /// Requires a shape within the limits, and storage that holds all of it.
     pub fn check_extent(self) -> Result<()> {
         let view = self.view;

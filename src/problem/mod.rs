@@ -1,10 +1,12 @@
 //! What to compute, with everything that a kernel's choice depends on and no addresses.
 
 mod conv;
+mod epilogue_grad;
 mod matmul;
 mod scalar;
 
 pub use conv::{Axis, ConvLayout, ConvPass, ConvProblem};
+pub use epilogue_grad::EpilogueGradProblem;
 pub use matmul::{MatmulProblem, MatrixLayout};
 pub use scalar::{Activation, DType, Numerics};
 
@@ -21,6 +23,8 @@ pub enum Problem {
     Conv(ConvProblem),
     /// A linear layer, a gated projection, or a product in their backward passes.
     Matmul(MatmulProblem),
+    /// The rest of a backward pass: through the bias, the activation and the gate.
+    EpilogueGrad(EpilogueGradProblem),
 }
 
 impl Problem {
@@ -29,7 +33,13 @@ impl Problem {
         match self {
             Self::Conv(conv) => conv.numerics,
             Self::Matmul(matmul) => matmul.numerics,
+            Self::EpilogueGrad(epilogue) => epilogue.numerics,
         }
+    }
+
+    /// Whether there is more than one way to run it.
+    pub fn is_tunable(&self) -> bool {
+        !matches!(self, Self::EpilogueGrad(_))
     }
 }
 
@@ -52,11 +62,15 @@ pub enum Operand {
     PreActivation,
     /// Receives `x @ up_weight.T + up_bias`, laid out like the result.
     Up,
+    /// Receives the gradient of [`Operand::PreActivation`].
+    PreActivationGrad,
+    /// Receives the gradient of [`Operand::Up`].
+    UpGrad,
 }
 
 impl Operand {
     /// How many parts there are.
-    pub const COUNT: usize = Self::Up as usize + 1;
+    pub const COUNT: usize = Self::UpGrad as usize + 1;
 }
 
 /// The number of elements from a tensor's first to just past its last.

@@ -41,8 +41,9 @@ pub unsafe fn run(
     tune: bool,
 ) -> Result<()> {
     let call = Call { problem, operands, host };
+    let tune = (tune || *AUTOTUNE) && problem.is_tunable();
     // SAFETY: the caller vouches for the call.
-    unsafe { device.registry()?.run(call, tune || *AUTOTUNE) }
+    unsafe { device.registry()?.run(call, tune) }
 }
 
 /// Memory that stands in for a problem's tensors. It should hold random values: zeros run faster.

@@ -164,7 +164,9 @@ impl<B: Backend + 'static> Registry<B> {
             self.guess(problem, Sizes::Varying, Origin::Deterministic)?
         } else {
             let sizes = self.sizes_for(problem, tune);
-            if let Some((device, recorder)) = &self.recorder {
+            if let Some((device, recorder)) = &self.recorder
+                && problem.is_tunable()
+            {
                 recorder.note(*device, problem, sizes);
             }
             match self.stored(problem) {

@@ -107,6 +107,7 @@ fn extent(problem: &Problem, operand: Operand) -> (usize, usize) {
             };
             (matmul.span(operand), layout.map(|layout| layout.alignment))
         }
+        Problem::EpilogueGrad(epilogue) => (epilogue.span(operand), Some(epilogue.alignment)),
     };
     (span, alignment.unwrap_or(MAX_ALIGNMENT))
 }

@@ -6,6 +6,11 @@ pub fn summary(problem: &Problem) -> String {
     let (mut words, has_bias, activation) = match problem {
         Problem::Conv(conv) => (conv_words(conv), conv.has_bias, conv.activation),
         Problem::Matmul(matmul) => (matmul_words(matmul), matmul.has_bias, matmul.activation),
+        Problem::EpilogueGrad(epilogue) => {
+            let sizes = format!("{}x{}x{}", epilogue.rows, epilogue.channels, epilogue.pixels);
+            let has_bias = epilogue.writes_sums.contains(&true);
+            (vec!["epilogue_grad".into(), sizes], has_bias, epilogue.activation)
+        }
     };
     let numerics = problem.numerics();
     let dtype = match numerics.dtype {

@@ -19,6 +19,7 @@ pub fn validate(problem: &Problem) -> Result<()> {
         match problem {
             Problem::Conv(conv) => check_conv(conv),
             Problem::Matmul(matmul) => check_matmul(matmul),
+            Problem::EpilogueGrad(_) => require(false, "it is never tuned"),
         }
     };
     checks().map_err(|error| match error {

@@ -7,6 +7,8 @@
 //! | `batch=`, `groups=`, `in=`, `out=` | A convolution's counts; channels are those of one group. |
 //! | `size=9x11`, `filter=`, `stride=`, `pad=`, `dilation=` | Its axes. One number serves them all. |
 //! | `rows=`, `columns=`, `depth=` | A product's sizes. |
+//! | `epilogue_grad`, `rows=`, `channels=`, `pixels=` | The backward pass through bias, activation and gate. |
+//! | `value_grad`, `up_grad`, `bias`, `up_bias`, `gated`, `alignment=` | What that writes, and reads. |
 //! | `nchw`, `nhwc` | The order of a convolution's three tensors. |
 //! | `input=`, `weight=`, `output=`, `up=` | A tensor's layout: see [`Words::layout`]. |
 //! | `bias`, `up_bias`, `saves`, `deterministic`, an activation's name | The problem's switches. |
@@ -91,6 +93,9 @@ impl Words<'_> {
         let passes = [("forward", Forward), ("input_grad", InputGrad), ("weight_grad", WeightGrad)];
         match self.one_of(passes) {
             Some(pass) => Problem::Conv(self.conv(pass, numerics, activation)),
+            None if self.flag("epilogue_grad") => {
+                Problem::EpilogueGrad(self.epilogue_grad(numerics, activation))
+            }
             None => Problem::Matmul(self.matmul(numerics, activation)),
         }
     }
@@ -155,6 +160,22 @@ impl Words<'_> {
             has_up_bias: self.flag("up_bias") && gated,
             activation,
             saves_products: self.flag("saves"),
+        }
+    }
+
+    fn epilogue_grad(&mut self, numerics: Numerics, activation: Activation) -> EpilogueGradProblem {
+        let [rows, channels, pixels] =
+            ["rows", "channels", "pixels"].map(|key| self.number(key, 1));
+        EpilogueGradProblem {
+            numerics,
+            rows,
+            channels,
+            pixels,
+            activation,
+            gated: self.flag("gated"),
+            writes_grads: ["value_grad", "up_grad"].map(|word| self.flag(word)),
+            writes_sums: ["bias", "up_bias"].map(|word| self.flag(word)),
+            alignment: self.number("alignment", MAX_ALIGNMENT),
         }
     }
 

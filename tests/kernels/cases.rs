@@ -59,6 +59,15 @@ const PRODUCTS: &[&str] = &[
     "linear|gated bf16 rows=72 columns=136 depth=2056 bias silu saves multiprocessors=132",
 ];
 
+const EPILOGUE_GRADS: &[&str] = &[
+    "bf16|f64 rows=70 channels=328 gated value_grad up_grad bias up_bias silu|gelu|gelu_tanh",
+    "f16 rows=37 channels=2056 gated value_grad up_grad relu",
+    "f32 rows=100 channels=10 gated up_bias|value_grad",
+    "f32 rows=5 channels=6 pixels=784 value_grad bias relu",
+    "bf16 rows=3 channels=5 pixels=49|64 bias alignment=4",
+    "f32 rows=40000 channels=1 bias multiprocessors=132",
+];
+
 const LAYER_CONVOLUTIONS: &[&str] = &[
     "bf16|tf32|f32|f64 batch=64 in=128 out=128 size=28x28 filter=3 pad=1 bias relu",
     "f16 nhwc batch=64 in=256 out=256 size=28x28 filter=3 stride=2 pad=1 varying",
@@ -74,6 +83,11 @@ const LAYER_PRODUCTS: &[&str] = &[
     "linear bf16|tf32 rows=4096 columns=4096 depth=2048 input=transposed weight=transposed",
 ];
 
+const LAYER_EPILOGUE_GRADS: &[&str] = &[
+    "bf16|f64 rows=4096 channels=11264 gated value_grad up_grad bias up_bias silu",
+    "f32 rows=128 channels=6 pixels=784 value_grad bias relu",
+];
+
 const DEFAULT_DRAWS: usize = 12;
 
 fn in_every_pass(convolutions: &[&str], products: &[&str]) -> Vec<String> {
@@ -83,12 +97,16 @@ fn in_every_pass(convolutions: &[&str], products: &[&str]) -> Vec<String> {
 
 /// Small enough for the reference, and for the stand-in.
 pub fn ragged() -> Vec<String> {
-    [in_every_pass(CONVOLUTIONS, PRODUCTS), drawn(0, DEFAULT_DRAWS)].concat()
+    let epilogue_grads = EPILOGUE_GRADS.iter().map(|case| format!("epilogue_grad {case}"));
+    [in_every_pass(CONVOLUTIONS, PRODUCTS), epilogue_grads.collect(), drawn(0, DEFAULT_DRAWS)]
+        .concat()
 }
 
 /// Layers of real networks, which get the tiles that users run.
 pub fn layers(gpu_words: &str) -> Vec<String> {
     let cases = in_every_pass(LAYER_CONVOLUTIONS, LAYER_PRODUCTS).into_iter();
+    let cases =
+        cases.chain(LAYER_EPILOGUE_GRADS.iter().map(|case| format!("epilogue_grad {case}")));
     cases.map(|case| format!("{case} {gpu_words}")).collect()
 }
 

@@ -5,7 +5,7 @@ use std::fmt::Write;
 use naiad::problem::*;
 
 use crate::Outcome;
-use crate::reference::{activate, convolve, product};
+use crate::reference::{activate, convolve, product, slope};
 use crate::tensor::Tensor;
 
 /// The norm of fewer errors than this is left to chance, so only each one's own limit applies.
@@ -24,6 +24,7 @@ impl Fixture {
         match problem {
             Problem::Conv(conv) => fixture.add_conv(conv),
             Problem::Matmul(matmul) => fixture.add_matmul(matmul),
+            Problem::EpilogueGrad(epilogue) => fixture.add_epilogue_grad(epilogue),
         }
         fixture
     }
@@ -88,6 +89,36 @@ impl Fixture {
                 };
                 self.results
                     .push(Tensor { values, ..self.matrix(operand, [rows, columns], layout) });
+            }
+        }
+    }
+
+    fn add_epilogue_grad(&mut self, problem: &EpilogueGradProblem) {
+        let &EpilogueGradProblem { channels, pixels, activation, alignment, .. } = problem;
+        let (shape, layout) =
+            ([1, problem.elements()], MatrixLayout { outer_stride: 0, depth_stride: 1, alignment });
+        let mut read = |operand, is_read: bool| match is_read {
+            true => self.add_matrix(operand, shape, layout, 1.0),
+            false => vec![1.0; problem.elements()],
+        };
+        let grad = read(Operand::Output, true);
+        let value = read(Operand::PreActivation, problem.reads_value());
+        let up = read(Operand::Up, problem.reads_up());
+        let of_value = |i: usize| grad[i] * up[i] * slope(activation, value[i]);
+        let of_up = |i: usize| grad[i] * activate(activation, value[i]);
+        for (product, of) in [&of_value as &dyn Fn(usize) -> f64, &of_up].into_iter().enumerate() {
+            let grads: Vec<f64> = (0..problem.elements()).map(of).collect();
+            let mut sums = vec![0.0; channels];
+            for (plane, terms) in grads.chunks(pixels).enumerate() {
+                sums[plane % channels] += terms.iter().sum::<f64>();
+            }
+            let results = [
+                (problem.writes_grads[product], EpilogueGradProblem::GRADS[product], grads),
+                (problem.writes_sums[product], EpilogueGradProblem::SUMS[product], sums),
+            ];
+            for (_, operand, values) in results.into_iter().filter(|result| result.0) {
+                let tensor = self.matrix(operand, [1, values.len()], layout);
+                self.results.push(Tensor { values, ..tensor });
             }
         }
     }

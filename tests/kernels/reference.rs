@@ -17,6 +17,24 @@ pub fn activate(activation: Activation, x: f64) -> f64 {
     }
 }
 
+/// The derivative of [`activate`].
+pub fn slope(activation: Activation, x: f64) -> f64 {
+    match activation {
+        Activation::Identity => 1.0,
+        Activation::Relu => f64::from(x > 0.0),
+        Activation::Silu => (1.0 + (1.0 + x) * (-x).exp()) / (1.0 + (-x).exp()).powi(2),
+        Activation::Gelu => {
+            0.5 * (1.0 + libm::erf(x * FRAC_1_SQRT_2) + x * FRAC_2_PI.sqrt() * (-0.5 * x * x).exp())
+        }
+        Activation::GeluTanh => {
+            let tanh = (FRAC_2_PI.sqrt() * (x + 0.044715 * x.powi(3))).tanh();
+            let inner_slope = FRAC_2_PI.sqrt() * (1.0 + 3.0 * 0.044715 * x * x);
+            0.5 * (1.0 + tanh + x * (1.0 - tanh * tanh) * inner_slope)
+        }
+        _ => unimplemented!("the reference lacks {activation:?}"),
+    }
+}
+
 /// `x @ weight.T + bias`.
 pub fn product(x: &[f64], weight: &[f64], bias: Option<&[f64]>, depth: usize) -> Vec<f64> {
     let mut sums = Vec::new();

@@ -95,7 +95,10 @@ fn activate<R: Float>(values: &mut [R], activation: Activation) {
 pub trait Float: Real {
     fn sigmoid(self) -> Self;
     fn normal_cdf(self) -> Self;
+    fn normal_density(self) -> Self;
 }
+
+const PEAK_DENSITY: f64 = 0.5 * FRAC_2_SQRT_PI * FRAC_1_SQRT_2;
 
 impl Float for f64 {
     fn sigmoid(self) -> Self {
@@ -104,6 +107,10 @@ impl Float for f64 {
 
     fn normal_cdf(self) -> Self {
         0.5 * libm::erfc(-self * FRAC_1_SQRT_2)
+    }
+
+    fn normal_density(self) -> Self {
+        PEAK_DENSITY * (-0.5 * self * self).exp()
     }
 }
 
@@ -133,6 +140,11 @@ impl Float for f32 {
         let t = 1.0 / (1.0 + 0.25 * self.abs());
         let tail = t * polynomial(FIT, t) * exp_of_negative(-0.5 * self * self);
         if self < 0.0 { tail } else { 1.0 - tail }
+    }
+
+    #[inline(always)]
+    fn normal_density(self) -> Self {
+        PEAK_DENSITY as f32 * exp_of_negative(-0.5 * self * self)
     }
 }
 

@@ -2,6 +2,7 @@
 //! code which walks over a problem is compiled once and not for each instruction set and type.
 
 mod copy;
+mod derivative;
 mod dot;
 mod epilogue;
 mod tile;
@@ -9,6 +10,7 @@ mod tile;
 use half::{bf16, f16};
 
 pub use copy::{Dim, Elements};
+pub use derivative::Derivative;
 pub use dot::{MAX_STREAMED_ROWS, MaskedDots, STREAMED_COLUMNS, StreamedDots};
 pub use epilogue::{Bias, Epilogue, Float};
 pub use tile::{Product, Step};
@@ -29,6 +31,7 @@ pub struct Kernels<R: 'static> {
     masked_dots: dot::MaskedTable<R>,
     streamed_dots: dot::StreamedTable<R>,
     epilogue: unsafe fn(&Epilogue<R>),
+    derivative: unsafe fn(Derivative<R>),
 }
 
 impl<R: Float> Kernels<R> {
@@ -42,6 +45,7 @@ impl<R: Float> Kernels<R> {
             masked_dots: dot::masked_table::<S>(),
             streamed_dots: dot::streamed_table::<S, E>(),
             epilogue: epilogue::kernel::<S>,
+            derivative: derivative::kernel::<S>,
         }
     }
 }

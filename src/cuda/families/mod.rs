@@ -4,6 +4,7 @@ mod direct;
 mod direct_search;
 mod direct_tile;
 mod epilogue;
+mod epilogue_grad;
 mod flat;
 mod hopper;
 mod hopper_matmul;
@@ -36,6 +37,8 @@ pub enum Config {
     HopperConv(flat::conv::Tiles),
     /// A convolution's weight gradient, the same way.
     HopperWeightGrad(flat::weight_grad::Tiles),
+    /// The backward pass through a bias, an activation and a gate.
+    EpilogueGrad,
 }
 
 /// The configurations worth timing, best guess first. Never empty.
@@ -44,6 +47,7 @@ pub fn candidates(problem: &Problem, sizes: Sizes, gpu: &Gpu) -> Vec<Config> {
     let proposed = match problem {
         Problem::Conv(conv) => conv_candidates(conv, target),
         Problem::Matmul(matmul) => matmul_candidates(matmul, target),
+        Problem::EpilogueGrad(_) => vec![Config::EpilogueGrad],
     };
     let mut configs = Vec::new();
     for config in proposed {
@@ -74,6 +78,9 @@ pub fn program(problem: &Problem, config: &Config, sizes: Sizes, gpu: &Gpu) -> R
         }
         (Problem::Conv(conv), Config::HopperWeightGrad(tiles)) => {
             flat::weight_grad::program(conv, tiles, target)
+        }
+        (Problem::EpilogueGrad(epilogue), Config::EpilogueGrad) => {
+            Ok(epilogue_grad::program(epilogue, target))
         }
         _ => Err(Error::Inapplicable("the family is for another operator")),
     }

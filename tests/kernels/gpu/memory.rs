@@ -71,10 +71,12 @@ impl Memory {
     pub fn of_constants(problem: &Problem) -> Result<Self> {
         use Operand::*;
         let mut memory = Self::default();
-        for operand in [Input, Weight, Output, Bias, UpWeight, UpBias, PreActivation, Up] {
+        let forward = [Input, Weight, Output, Bias, UpWeight, UpBias, PreActivation, Up];
+        for operand in forward.into_iter().chain([PreActivationGrad, UpGrad]) {
             let elements = match problem {
                 Problem::Conv(conv) => conv.span(operand),
                 Problem::Matmul(matmul) => matmul.span(operand),
+                Problem::EpilogueGrad(epilogue) => epilogue.span(operand),
             };
             let bytes = elements * problem.numerics().dtype.bytes();
             memory.operands[operand] = memory.allocate(bytes, CONSTANT)? as _;
