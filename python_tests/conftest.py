@@ -34,8 +34,10 @@ def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
 def _seed_and_settings() -> Iterator[None]:
     """Seeds PyTorch, and puts back the switches that Naiad follows."""
     torch.manual_seed(0)
+    # A test that imports PyTorch's own test utilities would leave the switches frozen.
+    with torch.backends.__allow_nonbracketed_mutation():
+        yield
     cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
-    yield
     cudnn.benchmark = cudnn.deterministic = False
     cudnn.allow_tf32, matmul.allow_tf32 = True, False
     if torch.are_deterministic_algorithms_enabled():

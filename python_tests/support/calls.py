@@ -182,7 +182,8 @@ def expected_gradients(call: Call, tensors: Tensors, result: Tensor, grad: Tenso
         mask = result.detach().cpu() != 0
         call = call.changed(activation=lambda value: value * mask)
     leaves = trainable(exact(tensors))
-    grads = torch.autograd.grad(call.reference(leaves), list(leaves.values()), grad.cpu().double())
+    value, grad = call.reference(leaves), grad.cpu().double()
+    grads = torch.autograd.grad(value, list(leaves.values()), grad, materialize_grads=True)
     return dict(zip(leaves, grads, strict=True))
 
 
