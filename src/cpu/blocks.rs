@@ -15,6 +15,12 @@ pub fn block(len: usize, size: usize, index: usize) -> Range<usize> {
     index * size..len.min((index + 1) * size)
 }
 
+/// `range` in [`blocks`].
+pub fn blocks_of(range: &Range<usize>, size: usize) -> impl Iterator<Item = Range<usize>> + use<> {
+    let start = range.start;
+    blocks(range.len(), size).map(move |block| start + block.start..start + block.end)
+}
+
 /// The smallest size that cuts `len` into as few blocks as `limit` does. At least 1.
 pub fn even_block(len: usize, limit: usize) -> usize {
     len.div_ceil(len.div_ceil(limit.max(1)))

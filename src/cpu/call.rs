@@ -1,7 +1,7 @@
 //! What every driver of the kernels is given.
 
 use super::config::Config;
-use super::kernels::{Dim, Elements, Float, Kernels};
+use super::kernels::{Elements, Float, Kernels};
 use crate::backend::Operands;
 use crate::problem::Operand;
 
@@ -19,14 +19,5 @@ impl<R: Float> Call<'_, R> {
     /// The address of a tensor's element.
     pub fn at(&self, operand: Operand, offset: usize) -> Elements {
         self.kernels.at(Elements(self.operands[operand]), offset)
-    }
-
-    /// Widens `len` values of a bias, from `start` on.
-    ///
-    /// # Safety
-    /// The bias must have those values, and `to` must have room for them.
-    pub unsafe fn load_bias(&self, bias: Operand, start: usize, len: usize, to: *mut R) {
-        // SAFETY: the caller vouches for both sides.
-        unsafe { self.kernels.load(self.at(bias, start), to, &[Dim { len, from: 1, to: 1 }]) }
     }
 }

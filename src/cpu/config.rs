@@ -14,13 +14,15 @@ pub enum Method {
     Channels,
     /// Neighbouring pixels, read directly from the image. For few channels.
     Pixels,
+    /// A convolution's groups. For depthwise layers, and others with few channels in a group.
+    Groups,
     /// Terms of the sum, from weights that are read in place. For products with few rows.
     Streamed,
 }
 
 impl Method {
     /// Every method.
-    pub const ALL: [Self; 3] = [Self::Channels, Self::Pixels, Self::Streamed];
+    pub const ALL: [Self; 4] = [Self::Channels, Self::Pixels, Self::Groups, Self::Streamed];
 }
 
 /// A method and its blocking. The sizes are upper bounds, which shrink to cut a problem evenly.
@@ -61,7 +63,8 @@ impl Config {
             (Method::Streamed, Problem::Matmul(matmul)) => {
                 require(can_stream(matmul), "streamed weights are contiguous along the sum")
             }
-            (Method::Channels, Problem::Conv(conv)) => {
+            (Method::Groups, Problem::Matmul(_)) => require(false, "a product has no groups"),
+            (Method::Channels | Method::Groups, Problem::Conv(conv)) => {
                 require(conv.taps() <= MAX_PANEL_TAPS, "a panel holds at most 4,096 taps")
             }
             _ => Ok(()),
@@ -122,33 +125,68 @@ fn matmul_candidates(problem: &MatmulProblem, lanes: usize) -> Vec<Config> {
 }
 
 fn conv_candidates(problem: &ConvProblem, lanes: usize) -> Vec<Config> {
-    use Method::*;
-    let (by_channels, by_pixels) = if problem.pass == ConvPass::WeightGrad {
-        ([(576, 128, 256), (1152, 128, 128), (288, 256, 512)], [(64, 16, 2048), (256, 16, 1024)])
-    } else {
-        ([(512, 128, 288), (256, 256, 144), (1024, 64, 576)], [(512, 128, 128), (2048, 32, 288)])
-    };
-    let with = |method| move |(rows, columns, depth)| Config::new(method, rows, columns, depth);
-    let (by_channels, mut by_pixels) =
-        (by_channels.map(with(Channels)), by_pixels.map(with(Pixels)));
-
-    let (channels, extents) = match problem.pass {
-        ConvPass::InputGrad => {
-            (problem.in_channels, problem.axes.map(|axis| axis.input.div_ceil(axis.stride)))
-        }
-        _ => (problem.out_channels, problem.axes.map(|axis| axis.output())),
-    };
-    if problem.pass != ConvPass::WeightGrad && channels <= 32 {
-        by_pixels.reverse();
+    let mut methods = vec![Method::Channels, Method::Pixels];
+    if problem.groups > 1 && problem.in_channels.min(problem.out_channels) < lanes {
+        methods.push(Method::Groups);
     }
-    let [_, height, width] = extents;
-    let halo = problem.axes[2].reach() / problem.axes[2].stride;
-    let flat = ((height - 1) * (width + halo) + width).next_multiple_of(lanes);
-    // With one or two channels, loads outnumber multiplications.
-    let pixels_cost = flat as f64 / (height * width) as f64 * (1.1f64).max(2.0 / channels as f64);
-    if padding_cost(channels, lanes) <= pixels_cost {
-        [&by_channels[..], &by_pixels].concat()
-    } else {
-        [&by_pixels[..], &by_channels].concat()
+    methods.sort_by(|&a, &b| conv_cost(problem, a, lanes).total_cmp(&conv_cost(problem, b, lanes)));
+    let configs = |method| {
+        let blockings = conv_blockings(problem, method).iter();
+        blockings.map(move |&(rows, columns, depth)| Config::new(method, rows, columns, depth))
+    };
+    methods.into_iter().flat_map(configs).collect()
+}
+
+/// The channels, in one group, of what a pass reads and of what it writes. A weight gradient
+/// stages its tensors like a forward pass.
+fn channels(problem: &ConvProblem) -> (usize, usize) {
+    match problem.pass {
+        ConvPass::InputGrad => (problem.out_channels, problem.in_channels),
+        _ => (problem.in_channels, problem.out_channels),
+    }
+}
+
+/// Rows, columns and depth.
+fn conv_blockings(problem: &ConvProblem, method: Method) -> &'static [(usize, usize, usize)] {
+    match (problem.pass, method) {
+        (ConvPass::WeightGrad, Method::Pixels) => &[(64, 16, 2048), (256, 16, 1024)],
+        (ConvPass::WeightGrad, Method::Groups) => &[(576, 128, 1024), (576, 128, 256)],
+        (ConvPass::WeightGrad, _) => &[(576, 256, 512), (576, 128, 256), (1152, 128, 128)],
+        (_, Method::Pixels) if channels(problem).1 <= 32 => &[(2048, 32, 288), (512, 128, 128)],
+        (_, Method::Pixels) => &[(512, 128, 128), (2048, 32, 288)],
+        (_, Method::Groups) => &[(1024, 128, 640), (256, 128, 320)],
+        _ => &[(512, 256, 576), (1024, 64, 576), (256, 128, 288)],
+    }
+}
+
+/// A method's time, over that of the multiply-adds alone in full vectors.
+fn conv_cost(problem: &ConvProblem, method: Method, lanes: usize) -> f64 {
+    let (sources, results) = channels(problem);
+    let is_channels_last = problem.input.strides[1] == 1 && problem.output.strides[1] == 1;
+    // A tile with one or two vectors across waits for its loads.
+    let loading = |across: usize| (2.0 / across as f64).max(1.0);
+    // Each source and result is moved once, and transposed if it does not lie along the lanes.
+    let moves = (1.0 / sources as f64 + 1.0 / results as f64) / problem.taps() as f64;
+    let moving = |is_transposed: bool| moves * if is_transposed { 12.0 } else { 6.0 };
+    match method {
+        Method::Pixels => {
+            let [_, height, width] = problem.axes.map(|axis| match problem.pass {
+                ConvPass::InputGrad => axis.input.div_ceil(axis.stride),
+                _ => axis.output(),
+            });
+            let halo = problem.axes[2].reach() / problem.axes[2].stride;
+            let flat = ((height - 1) * (width + halo) + width).next_multiple_of(lanes);
+            // Shifted vectors straddle cache lines, and a weight gradient also masks them.
+            let unaligned = if problem.pass == ConvPass::WeightGrad { 2.0 } else { 1.15 };
+            let arithmetic = flat as f64 / (height * width) as f64 * unaligned * loading(results);
+            arithmetic
+                + moving(is_channels_last)
+                    * if is_channels_last { padding_cost(results, lanes) } else { 1.0 }
+        }
+        Method::Groups => {
+            let is_transposed = !is_channels_last || sources.max(results) > 1;
+            padding_cost(problem.groups, lanes) * (1.6 + moving(is_transposed) * 0.5)
+        }
+        _ => padding_cost(results, lanes) + moving(!is_channels_last),
     }
 }

@@ -75,25 +75,12 @@ impl<'a> Workers<'a> {
         10 * tasks >= 9 * tasks.next_multiple_of(self.count)
     }
 
-    /// Calls `body` once on each thread, with its own scratch, the shared scratch, and the tasks.
-    /// Which thread takes a task varies, so a task's result must not depend on it.
-    ///
-    /// Returns the shared scratch, which lasts until the host's next request for workspace.
-    pub fn run(
-        &self,
-        tasks: usize,
-        own: Layout,
-        shared: Layout,
-        body: &(dyn Fn(Scratch, Scratch, Tasks) + Sync),
-    ) -> Result<Scratch> {
-        let threads = self.count.min(tasks);
-        let memory = Scratch(self.host.workspace(shared.bytes + threads * own.bytes)?.as_ptr());
-        let next = AtomicUsize::new(0);
-        self.for_each(threads, &|thread| {
-            let own = Scratch(memory.get(Slot(shared.bytes + thread * own.bytes)));
-            body(own, memory, Tasks { next: &next, count: tasks });
-        });
-        Ok(memory)
+    /// Takes the memory for `tasks` tasks. It lasts until the host's next request for workspace.
+    pub fn allocate(&self, tasks: usize, own: Layout, shared: Layout) -> Result<Team<'a>> {
+        let count = self.count.min(tasks);
+        let memory = Scratch(self.host.workspace(shared.bytes + count * own.bytes)?.as_ptr());
+        let own_memory = Scratch(memory.get(Slot(shared.bytes)));
+        Ok(Team { workers: Self { count, ..*self }, tasks, own, own_memory, shared: memory })
     }
 
     /// Calls `body` with each index below `count`.
@@ -103,5 +90,26 @@ impl<'a> Workers<'a> {
         } else {
             self.host.parallel_for(count, &|indices| indices.for_each(body));
         }
+    }
+}
+
+/// Threads with their memory and tasks.
+pub struct Team<'a> {
+    workers: Workers<'a>,
+    tasks: usize,
+    own: Layout,
+    own_memory: Scratch,
+    pub shared: Scratch,
+}
+
+impl Team<'_> {
+    /// Calls `body` once on each thread, with its own scratch and the tasks. Which thread takes a
+    /// task varies, so a task's result must not depend on it.
+    pub fn run(&self, body: &(dyn Fn(Scratch, Tasks) + Sync)) {
+        let (&Self { tasks, own, own_memory, .. }, next) = (self, AtomicUsize::new(0));
+        self.workers.for_each(self.workers.count, &|thread| {
+            let scratch = Scratch(own_memory.get(Slot(thread * own.bytes)));
+            body(scratch, Tasks { next: &next, count: tasks });
+        });
     }
 }

@@ -43,15 +43,17 @@ impl Expected {
         Self { value: self.value * other.value, scale }
     }
 
-    /// Allows one rounding to `dtype`, and a small part of the scale for the sum.
-    fn admits(self, actual: f64, dtype: DType) -> bool {
+    /// Allows one rounding to `dtype`, and a small part of the scale for the sum. Equal terms all
+    /// round the same way, so their sums are held to the documented 1e-5, and others to a tenth of it.
+    fn admits(self, actual: f64, dtype: DType, has_equal_terms: bool) -> bool {
         if !self.value.is_finite() {
             return actual == self.value || (actual.is_nan() && self.value.is_nan());
         }
+        let single = if has_equal_terms { 1e-5 } else { 1e-6 };
         let (rounding, summing) = match dtype {
-            DType::Float16 => (self.value.abs().max(1.0 / 16384.0) / 2048.0, 1e-6),
-            DType::Bfloat16 => (self.value.abs() / 256.0, 1e-6),
-            DType::Float32 => (0.0, 1e-6),
+            DType::Float16 => (self.value.abs().max(1.0 / 16384.0) / 2048.0, single),
+            DType::Bfloat16 => (self.value.abs() / 256.0, single),
+            DType::Float32 => (0.0, single),
             DType::Float64 => (0.0, 1e-13),
         };
         (actual - self.value).abs() <= rounding + summing * self.scale
@@ -137,6 +139,7 @@ impl Case {
         // SAFETY: the tensors were made from the problem's layouts, each in its own memory.
         unsafe { backend.run(&plan, &operands, host) }?;
 
+        let has_equal_terms = self.sources.iter().filter(|(_, tensor)| tensor.repeats).count() >= 2;
         let mut all = Vec::new();
         for ((operand, _, expected), tensor) in self.results.iter().zip(&mut results) {
             let context = format!("{operand:?} on {} with {config:?}", backend.identity());
@@ -144,7 +147,7 @@ impl Case {
             for (index, (actual, expected)) in tensor.values().into_iter().zip(expected).enumerate()
             {
                 assert!(
-                    expected.admits(actual, dtype),
+                    expected.admits(actual, dtype, has_equal_terms),
                     "{actual} for {expected:?} at {index} of {context}"
                 );
                 all.push(actual);

@@ -183,6 +183,8 @@ fn layers_of_several_blocks_match_float64() {
         ([1, 1, 330, 70], square(axis(15, 1, 2, 0))),
         ([2, 1, 3, 20], square(axis(67, 7, 2, 3))),
         ([1, 1, 3, 40], square(axis(64, 16, 16, 0))),
+        ([40, 1, 70, 70], square(axis(6, 3, 1, 1))),
+        ([1, 2, 40, 20], square(Axis { dilation: 9, ..axis(40, 3, 1, 9) })),
         ([2, 19, 1, 1], square(axis(57, 3, 1, 1))),
         ([1, 1, 2, 3], [Axis::UNIT, Axis::UNIT, axis(5100, 5000, 1, 0)]),
         ([1, 1, 5, 3], [Axis::UNIT, Axis::UNIT, axis(70_000, 3, 1, 1)]),

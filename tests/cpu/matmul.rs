@@ -99,6 +99,13 @@ proptest! {
         case(&problem, |_| {}).check(threads, &others);
     }
 
+    /// Some processors multiply these two terms at a time.
+    #[test]
+    fn contiguous_bfloat16_matches_float64(rows in 1..70usize, columns in 1..70usize, pairs in 1..90usize, others in small_blocks()) {
+        let problem = MatmulProblem { numerics: numerics(DType::Bfloat16), ..plain([rows, columns, 2 * pairs]) };
+        case(&problem, |_| {}).check(1, &others);
+    }
+
     #[test]
     fn nan_reaches_only_its_own_row(problem in any_problem()) {
         case(&problem, |case| case.has_nan = true).check(1, &[]);
@@ -107,10 +114,12 @@ proptest! {
 
 #[test]
 fn products_of_several_blocks_match_float64() {
-    for sizes in [[1100, 530, 9], [30, 70, 1100], [3, 200, 9000]] {
+    for sizes in [[1100, 530, 10], [30, 70, 1100], [3, 200, 9000]] {
         let linear = plain(sizes);
         let gated = MatmulProblem { up_weight: Some(linear.weight), has_bias: true, ..linear };
-        case(&gated, |_| {}).check(3, &[]);
+        for dtype in [DType::Float32, DType::Bfloat16] {
+            case(&MatmulProblem { numerics: numerics(dtype), ..gated }, |_| {}).check(3, &[]);
+        }
     }
 }
 

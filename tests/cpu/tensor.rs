@@ -65,6 +65,8 @@ pub fn offsets(shape: &[usize], strides: &[usize]) -> Vec<usize> {
 pub struct Tensor {
     dtype: DType,
     offsets: Vec<usize>,
+    /// Whether some elements share their memory.
+    pub repeats: bool,
     /// In words, so that every type is aligned.
     memory: Vec<u64>,
 }
@@ -73,7 +75,8 @@ impl Tensor {
     pub fn poisoned(dtype: DType, offsets: Vec<usize>) -> Self {
         let elements = offsets.iter().max().unwrap() + 1 + 2 * GUARD;
         let words = (elements * dtype.bytes()).div_ceil(8);
-        Self { dtype, offsets, memory: vec![u64::from_ne_bytes([POISON; 8]); words] }
+        let repeats = offsets[1..].contains(&0);
+        Self { dtype, offsets, repeats, memory: vec![u64::from_ne_bytes([POISON; 8]); words] }
     }
 
     /// Uniform over `values`.

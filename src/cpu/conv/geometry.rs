@@ -6,6 +6,7 @@
 
 use std::array::from_fn;
 use std::collections::BTreeMap;
+use std::ops::Range;
 
 use crate::cpu::blocks::even_block;
 use crate::problem::Axis;
@@ -58,6 +59,14 @@ impl Reading {
             spacing: axis.stride,
             phases,
         }
+    }
+
+    /// The positions at which a tap reads the source, and not its padding.
+    pub fn inside(&self, tap: usize) -> Range<usize> {
+        let before = |pixel: isize| {
+            ((pixel - self.offsets[tap]).max(0) as usize).div_ceil(self.step).min(self.positions)
+        };
+        before(0)..before(self.extent as isize)
     }
 
     /// Whether some results belong to no phase.

@@ -2,6 +2,7 @@
 
 mod correlate;
 mod geometry;
+mod lanes;
 mod weight_grad;
 mod window;
 

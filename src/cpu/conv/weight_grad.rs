@@ -7,12 +7,12 @@
 use std::ops::Range;
 
 use super::geometry::{Reading, Tile, Tiling, dense, dot, for_each_offset, split_strides};
-use super::window::{MAX_WINDOW, Order, Stage, Window, flat_len};
+use super::lanes::Lanes;
+use super::window::{MAX_WINDOW, Stage, Window, flat_len};
 use crate::Result;
-use crate::cpu::blocks::{block, blocks, even_block, even_multiple, odd_pitch};
+use crate::cpu::blocks::{block, blocks_of, even_block, even_multiple, odd_pitch};
 use crate::cpu::call::Call;
-use crate::cpu::config::Method;
-use crate::cpu::kernels::{Dim, Float, MaskedDots, Product, Step};
+use crate::cpu::kernels::{Dim, Float, MaskedDots, Product, Row, Step};
 use crate::cpu::sums::{MAX_TERMS, SumSlots, Sums};
 use crate::cpu::workers::{Layout, Workers};
 use crate::problem::{ConvProblem, Operand};
@@ -21,7 +21,8 @@ use crate::problem::{ConvProblem, Operand};
 /// As for [`super::run`].
 pub unsafe fn run<R: Float>(problem: &ConvProblem, call: &Call<R>, workers: Workers) -> Result<()> {
     let job = Job::new(problem, call, workers);
-    let (panels, block_len) = (job.width / job.panel, job.rows.len() * job.panel);
+    let (panels, block_len) =
+        (job.width / job.panel, job.rows.len() * job.panel * job.lanes.bundle);
     let tiles = job.tiling.count();
     let share = tiles.div_ceil(
         (1..=tiles).find(|shares| workers.are_filled_by(job.blocks() * shares)).unwrap_or(tiles),
@@ -30,8 +31,9 @@ pub unsafe fn run<R: Float>(problem: &ConvProblem, call: &Call<R>, workers: Work
 
     let mut layout = Layout::default();
     let values = layout.reserve::<R>(job.window.len)?;
-    let gradient = layout.reserve::<R>(job.panel * job.gradient_len)?;
-    let mask = layout.reserve::<R>(if job.is_flat { job.gradient_len } else { 0 })?;
+    let gradient_len = job.panel * job.lanes.bundle * job.gradient_len;
+    let gradient = layout.reserve::<R>(gradient_len)?;
+    let mask = layout.reserve::<R>(if job.lanes.is_flat { job.gradient_len } else { 0 })?;
     let rounds = share * job.gradient_len.div_ceil(MAX_TERMS);
     let slots = SumSlots::reserve::<R>(&mut layout, panels, block_len, rounds)?;
 
@@ -40,8 +42,10 @@ pub unsafe fn run<R: Float>(problem: &ConvProblem, call: &Call<R>, workers: Work
     let parts = shared.reserve::<R>(if shares > 1 { tasks * panels * block_len } else { 0 })?;
     let part = |task, panel| (task * panels + panel) * block_len;
 
+    let team = workers.allocate(tasks, layout, shared)?;
+    let shared = team.shared;
     // SAFETY: the scratch was reserved for this job, and no two tasks share a result or a part.
-    let shared = workers.run(tasks, layout, shared, &|scratch, shared, tasks| unsafe {
+    team.run(&|scratch, tasks| unsafe {
         let mut worker = Worker {
             job: &job,
             stage: Stage::new(&job.window, scratch.get(values)),
@@ -52,14 +56,16 @@ pub unsafe fn run<R: Float>(problem: &ConvProblem, call: &Call<R>, workers: Work
             steps: Vec::new(),
             vectors: Vec::new(),
         };
-        worker.gradient.write_bytes(0, job.panel * job.gradient_len);
+        worker.gradient.write_bytes(0, gradient_len);
         slots.clear::<R>(scratch);
         for task in tasks {
             let weights = job.block(task / shares);
             for tile in block(tiles, share, task % shares) {
                 worker.add(&weights, job.tiling.tile(tile));
             }
-            for ((panel, filters), sums) in job.panels(&weights).enumerate().zip(&mut worker.sums) {
+            for ((panel, filters), sums) in
+                blocks_of(&weights.filters, job.panel).enumerate().zip(&mut worker.sums)
+            {
                 let sums = sums.finish();
                 if shares == 1 {
                     job.store(sums, &weights, filters);
@@ -71,13 +77,13 @@ pub unsafe fn run<R: Float>(problem: &ConvProblem, call: &Call<R>, workers: Work
                 }
             }
         }
-    })?;
+    });
 
     if shares > 1 {
         // SAFETY: every part has been written, and each block's parts belong to one index.
         workers.for_each(job.blocks(), &|index| unsafe {
             let (weights, parts) = (job.block(index), shared.get::<R>(parts));
-            for (panel, filters) in job.panels(&weights).enumerate() {
+            for (panel, filters) in blocks_of(&weights.filters, job.panel).enumerate() {
                 let first = parts.add(part(index * shares, panel));
                 let sums = std::slice::from_raw_parts_mut(first, block_len);
                 for other in 1..shares {
@@ -95,9 +101,9 @@ pub unsafe fn run<R: Float>(problem: &ConvProblem, call: &Call<R>, workers: Work
     Ok(())
 }
 
-/// A block of one group's weights. Channels and filters count from the group's first.
+/// A block of the weights. Channels and filters count from a group's first.
 struct Weights {
-    group: usize,
+    groups: Range<usize>,
     channels: Range<usize>,
     filters: Range<usize>,
 }
@@ -106,8 +112,7 @@ struct Weights {
 struct Job<'a, R: 'static> {
     problem: &'a ConvProblem,
     call: &'a Call<'a, R>,
-    /// Whether vectors hold pixels, and not filters.
-    is_flat: bool,
+    lanes: Lanes<R>,
     tiling: Tiling,
     /// The input channels of a block.
     height: usize,
@@ -116,26 +121,25 @@ struct Job<'a, R: 'static> {
     /// The filters whose gradient is staged at a time.
     panel: usize,
     window: Window,
-    /// The window offset of each of a block's channels and taps.
-    rows: Vec<u32>,
+    /// Each of a block's channels and taps, in the window and in the sums.
+    rows: Vec<Row>,
     /// The staged gradient of one filter.
     gradient_len: usize,
 }
 
 impl<'a, R: Float> Job<'a, R> {
     fn new(problem: &'a ConvProblem, call: &'a Call<'a, R>, workers: Workers) -> Self {
-        let (config, lanes) = (call.config, call.kernels.lanes);
+        let (config, lanes) = (call.config, Lanes::new(call));
         let readings = problem.axes.map(Reading::forward);
-        let is_flat = config.method == Method::Pixels;
+        let order = lanes.order(problem.input.strides, problem.in_channels);
         let height = even_block(problem.in_channels, config.rows / problem.taps());
-        let (order, width, panel) = if is_flat {
+        let (width, panel) = if lanes.is_flat {
             let width =
                 even_block(problem.out_channels, config.columns.min(MAX_WINDOW / problem.taps()));
-            (Order::Flat(lanes), width, width)
+            (width, width)
         } else {
-            let panel = even_multiple(problem.out_channels, call.kernels.panel(), lanes);
-            let width = even_multiple(problem.out_channels, config.columns, panel);
-            (Order::like(problem.input.strides, problem.in_channels), width, panel)
+            let panel = lanes.panel(problem.out_channels);
+            (even_multiple(problem.out_channels, config.columns / lanes.bundle, panel), panel)
         };
 
         let positions = problem.batch * problem.output_pixels();
@@ -150,35 +154,33 @@ impl<'a, R: Float> Job<'a, R> {
         };
         let taps = window.tap_offsets();
         let channels = (0..height).map(|channel| channel * window.channel_pitch);
-        let rows =
-            channels.flat_map(|first| taps.iter().map(move |tap| (first + tap) as u32)).collect();
-        let gradient_len = match is_flat {
+        let pixels = channels.flat_map(|first| taps.iter().map(move |tap| first + tap));
+        let rows = pixels
+            .enumerate()
+            .map(|(row, pixel)| Row::new(pixel, row * panel * lanes.bundle))
+            .collect();
+        let gradient_len = match lanes.is_flat {
             true => odd_pitch(tiling.shape[0] * window.position_pitches()[0]),
             false => tiling.size(),
         };
-        Self { problem, call, is_flat, tiling, height, width, panel, window, rows, gradient_len }
+        Self { problem, call, lanes, tiling, height, width, panel, window, rows, gradient_len }
     }
 
     fn blocks(&self) -> usize {
         let ConvProblem { groups, in_channels, out_channels, .. } = self.problem;
-        groups * in_channels.div_ceil(self.height) * out_channels.div_ceil(self.width)
+        groups.div_ceil(self.lanes.bundle)
+            * in_channels.div_ceil(self.height)
+            * out_channels.div_ceil(self.width)
     }
 
     fn block(&self, index: usize) -> Weights {
         let ConvProblem { in_channels, out_channels, .. } = *self.problem;
         let (down, across) = (in_channels.div_ceil(self.height), out_channels.div_ceil(self.width));
         Weights {
-            group: index / across / down,
+            groups: block(self.problem.groups, self.lanes.bundle, index / across / down),
             channels: block(in_channels, self.height, index / across % down),
             filters: block(out_channels, self.width, index % across),
         }
-    }
-
-    /// The filters of each of a block's panels, counted from the first group.
-    fn panels(&self, weights: &Weights) -> impl Iterator<Item = Range<usize>> {
-        let first = weights.group * self.problem.out_channels + weights.filters.start;
-        blocks(weights.filters.len(), self.panel)
-            .map(move |panel| first + panel.start..first + panel.end)
     }
 
     /// # Safety
@@ -187,11 +189,19 @@ impl<'a, R: Float> Job<'a, R> {
         let [filter_stride, strides @ ..] = self.problem.weight.strides;
         let [t, r, s] = self.problem.axes.map(|axis| axis.filter);
         let shape = [weights.channels.len(), t, r, s];
-        let (filter_pitch, tap_pitch) =
-            if self.is_flat { (shape.iter().product(), 1) } else { (1, self.panel) };
-        let filter = Dim { len: filters.len(), from: filter_pitch, to: filter_stride };
-        let first = filters.start * filter_stride + weights.channels.start * strides[0];
-        let dims = filter.and_box(shape, dense(shape, tap_pitch), strides);
+        let (filter_pitch, tap_pitch) = match self.lanes.is_flat {
+            true => (shape.iter().product(), 1),
+            false => (self.lanes.bundle, self.panel * self.lanes.bundle),
+        };
+        let group_stride = self.problem.out_channels * filter_stride;
+        let across = [
+            Dim { len: filters.len(), from: filter_pitch, to: filter_stride },
+            Dim { len: weights.groups.len(), from: 1, to: group_stride },
+        ];
+        let first = weights.groups.start * group_stride
+            + filters.start * filter_stride
+            + weights.channels.start * strides[0];
+        let dims = Dim::of_box(shape, dense(shape, tap_pitch), strides, across);
         // SAFETY: the block lies within the weight.
         unsafe { self.call.kernels.store(sums, self.call.at(Operand::Weight, first), &dims) }
     }
@@ -216,33 +226,34 @@ struct Worker<'a, R: 'static> {
 impl<R: Float> Worker<'_, R> {
     unsafe fn add(&mut self, weights: &Weights, tile: Tile) {
         let job = self.job;
-        let Job { problem, call, .. } = job;
+        let Job { problem, call, lanes, .. } = job;
         let rows = &job.rows[..weights.channels.len() * problem.taps()];
         let (filter_stride, strides) = split_strides(problem.output.strides);
-        let (filter_pitch, pitches) = match job.is_flat {
+        let (filter_pitch, pitches) = match job.lanes.is_flat {
             true => (job.gradient_len, job.window.position_pitches()),
-            false => (1, dense(tile.shape, job.panel)),
+            false => (lanes.bundle, dense(tile.shape, job.panel * lanes.bundle)),
         };
+        let (groups, input_strides) = (&weights.groups, problem.input.strides);
+        let [input_groups, output_groups] =
+            [problem.in_channels * input_strides[1], problem.out_channels * filter_stride]
+                .map(|from| Dim { len: groups.len(), from, to: 1 });
         // SAFETY: the block and the tile lie within the problem, and are no larger than the job's.
         unsafe {
             self.describe(tile.shape);
-            let channel = weights.group * problem.in_channels + weights.channels.start;
-            let input = call.at(Operand::Input, channel * problem.input.strides[1]);
-            self.stage.load(
-                call.kernels,
-                input,
-                problem.input.strides,
-                weights.channels.len(),
-                tile,
-            );
+            let first =
+                groups.start * input_groups.from + weights.channels.start * input_strides[1];
+            let (input, channels) = (call.at(Operand::Input, first), weights.channels.len());
+            self.stage.load(call.kernels, input, input_strides, channels, input_groups, tile);
 
-            for (filters, sums) in job.panels(weights).zip(&mut self.sums) {
-                let first = filters.start * filter_stride + dot(tile.origin, strides);
+            for (filters, sums) in blocks_of(&weights.filters, job.panel).zip(&mut self.sums) {
+                let first = groups.start * output_groups.from
+                    + filters.start * filter_stride
+                    + dot(tile.origin, strides);
                 let filter = Dim { len: filters.len(), from: filter_stride, to: filter_pitch };
-                let dims = filter.and_box(tile.shape, strides, pitches);
+                let dims = Dim::of_box(tile.shape, strides, pitches, [filter, output_groups]);
                 call.kernels.load(call.at(Operand::Output, first), self.gradient, &dims);
 
-                if job.is_flat {
+                if job.lanes.is_flat {
                     for vectors in self.vectors.chunks(even_block(self.vectors.len(), MAX_TERMS)) {
                         let (sums, adds) = sums.next_round();
                         call.kernels.masked_dots(&MaskedDots {
@@ -260,14 +271,13 @@ impl<R: Float> Worker<'_, R> {
                 } else {
                     for steps in self.steps.chunks(even_block(self.steps.len(), MAX_TERMS)) {
                         let (sums, adds) = sums.next_round();
-                        call.kernels.multiply(&Product {
-                            scalars: self.stage.values,
+                        lanes.tiles.multiply(&Product {
+                            left: self.stage.values,
                             rows,
-                            vectors: self.gradient,
-                            columns: filters.len(),
+                            right: self.gradient,
+                            columns: filters.len() * lanes.bundle,
                             steps,
                             sums,
-                            pitch: job.panel,
                             adds,
                         });
                     }
@@ -281,9 +291,9 @@ impl<R: Float> Worker<'_, R> {
         if std::mem::replace(&mut self.shape, shape) == shape {
             return;
         }
-        let Job { window, panel, gradient_len, is_flat, call, .. } = self.job;
-        let (pitches, lanes) = (window.position_pitches(), call.kernels.lanes);
-        if *is_flat {
+        let Job { window, panel, gradient_len, lanes, .. } = self.job;
+        let pitches = window.position_pitches();
+        if lanes.is_flat {
             // SAFETY: the mask is as long as one filter's gradient, which holds every position.
             let mask = unsafe {
                 self.mask.write_bytes(0, *gradient_len);
@@ -291,14 +301,13 @@ impl<R: Float> Worker<'_, R> {
             };
             for_each_offset(shape, pitches, |offset| mask[offset] = R::KEEP);
             self.vectors.clear();
-            let vectors = [shape[0], shape[1], 1, flat_len(shape, pitches).div_ceil(lanes)];
-            let pitches = [pitches[0], pitches[1], 0, lanes];
+            let vectors = [shape[0], shape[1], 1, flat_len(shape, pitches).div_ceil(lanes.count)];
+            let pitches = [pitches[0], pitches[1], 0, lanes.count];
             for_each_offset(vectors, pitches, |offset| self.vectors.push(offset as u32));
         } else {
             self.steps.clear();
             for_each_offset(shape, pitches, |offset| {
-                let vector = (self.steps.len() * panel) as u32;
-                self.steps.push(Step { scalar: offset as u32, vector });
+                self.steps.push(Step::new(offset, self.steps.len() * panel * lanes.bundle));
             });
         }
     }

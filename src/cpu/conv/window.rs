@@ -88,16 +88,11 @@ pub enum Order {
     Planes,
     /// Pixel by pixel, for the same kernels on a channels-last source.
     ChannelsLast,
+    /// Channel by channel, where a pixel is a vector that holds this many groups.
+    Groups(usize),
     /// Channel by channel, with a row's positions side by side and planes that are whole vectors of
     /// this many lanes. A vector may run on from one row to the next, across the positions between.
     Flat(usize),
-}
-
-impl Order {
-    /// The order that is quickest to copy a source into.
-    pub fn like(strides: [usize; 5], channels: usize) -> Self {
-        if strides[1] == 1 && channels > 1 { Self::ChannelsLast } else { Self::Planes }
-    }
 }
 
 /// The layout of a window.
@@ -119,7 +114,11 @@ impl Window {
             from_fn(|axis| Runs::new(&readings[axis], shape[axis + 1], axis == 2 && lanes == 1));
         let [depth, height, width] = &axes;
 
-        let pixel = if order == Order::ChannelsLast { channels } else { 1 };
+        let pixel = match order {
+            Order::ChannelsLast => channels,
+            Order::Groups(lanes) => lanes,
+            Order::Planes | Order::Flat(_) => 1,
+        };
         let row = width.len * pixel;
         let plane = (height.len * row).next_multiple_of(lanes);
         let image = depth.len * plane;
@@ -167,7 +166,7 @@ impl<'a, R: Float> Stage<'a, R> {
     }
 
     /// Stages `channels` channels of the pixels under a tile. `source` is the first of those
-    /// channels, in the first image.
+    /// channels, in the first image and the first of `groups`.
     ///
     /// # Safety
     /// The source must have those channels and the tile's images, at `strides` and in the extents
@@ -178,6 +177,7 @@ impl<'a, R: Float> Stage<'a, R> {
         source: Elements,
         strides: [usize; 5],
         channels: usize,
+        groups: Dim,
         tile: Tile,
     ) {
         let Window { axes, run_pitches, pitches, channel_pitch, len } = self.window;
@@ -213,6 +213,7 @@ impl<'a, R: Float> Stage<'a, R> {
                         dim(0, &ds),
                         Dim { len: tile.shape[0], from: strides[0], to: pitches[0] },
                         Dim { len: channels, from: channel_stride, to: *channel_pitch },
+                        groups,
                     ];
                     // SAFETY: `inside` keeps to the source and to each run.
                     unsafe { kernels.load(from, self.values.add(to), &dims) };

@@ -7,7 +7,7 @@ use std::ffi::c_void;
 use super::{Float, Kernels};
 use crate::cpu::simd::{Element, MAX_LANES, Simd};
 
-const MAX_DIMS: usize = 5;
+const MAX_DIMS: usize = 6;
 
 /// An address in a tensor, whose element type only the kernels know.
 #[derive(Debug, Clone, Copy)]
@@ -27,10 +27,15 @@ pub struct Dim {
 impl Dim {
     const UNIT: Self = Self { len: 1, from: 1, to: 1 };
 
-    /// This dimension and those of a box.
-    pub fn and_box(self, shape: [usize; 4], from: [usize; 4], to: [usize; 4]) -> [Self; 5] {
+    /// The dimensions of a box, and two more.
+    pub fn of_box(
+        shape: [usize; 4],
+        from: [usize; 4],
+        to: [usize; 4],
+        [a, b]: [Self; 2],
+    ) -> [Self; 6] {
         let dim = |axis| Self { len: shape[axis], from: from[axis], to: to[axis] };
-        [dim(3), dim(2), dim(1), dim(0), self]
+        [dim(3), dim(2), dim(1), dim(0), a, b]
     }
 }
 

@@ -4,11 +4,11 @@
 
 use std::array::from_fn;
 
-use super::{Elements, Float, Kernels};
+use super::{Elements, Float, Kernels, Row};
 use crate::cpu::blocks::{blocks, even_block};
 use crate::cpu::simd::{Element, Real, Simd};
 
-/// `sums[i][j] = Σ left[i * left_pitch + p] * right[right_rows[j] + p]`, over the positions `p` that
+/// `sums[i][j] = Σ left[i * left_pitch + p] * right[right_rows[j].left + p]`, over the positions `p` that
 /// the mask keeps. Whatever lies at the others, NaN included, has no effect.
 #[derive(Clone, Copy)]
 pub struct MaskedDots<'a, R> {
@@ -16,7 +16,7 @@ pub struct MaskedDots<'a, R> {
     pub left_pitch: usize,
     pub left_rows: usize,
     pub right: *const R,
-    pub right_rows: &'a [u32],
+    pub right_rows: &'a [Row],
     /// The first position of each vector to sum over.
     pub vectors: &'a [u32],
     /// [`Real::KEEP`] or zero for each position.
@@ -99,8 +99,9 @@ unsafe fn masked<S: Simd, const LEFT: usize, const RIGHT: usize>(dots: &MaskedDo
             |simd| {
                 for (chunk, offsets) in dots.right_rows.chunks(RIGHT).enumerate() {
                     // A short last chunk repeats its last row, and drops the repeats.
-                    let right: [_; RIGHT] =
-                        from_fn(|j| dots.right.add(offsets[j.min(offsets.len() - 1)] as usize));
+                    let right: [_; RIGHT] = from_fn(|j| {
+                        dots.right.add(offsets[j.min(offsets.len() - 1)].left as usize)
+                    });
                     let mut tile = [[simd.zero(); RIGHT]; LEFT];
                     for &position in dots.vectors {
                         let position = position as usize;

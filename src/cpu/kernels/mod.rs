@@ -5,6 +5,7 @@ mod copy;
 mod derivative;
 mod dot;
 mod epilogue;
+mod terms;
 mod tile;
 
 use half::{bf16, f16};
@@ -13,8 +14,9 @@ pub use copy::{Dim, Elements};
 pub use derivative::Derivative;
 pub use dot::{MAX_STREAMED_ROWS, MaskedDots, STREAMED_COLUMNS, StreamedDots};
 pub use epilogue::{Bias, Epilogue, Float};
-pub use tile::{Product, Step};
+pub use tile::{Product, Row, Step, Tiles};
 
+use self::terms::{Broadcast, Lanewise};
 #[cfg(target_arch = "x86_64")]
 use super::simd::{Avx2, Avx512};
 use super::simd::{Element, InstructionSet, Portable, Simd};
@@ -24,10 +26,15 @@ use crate::problem::DType;
 pub struct Kernels<R: 'static> {
     /// The values in a vector.
     pub lanes: usize,
+    /// Tiles that broadcast the left factor's values.
+    pub tiles: Tiles<R>,
+    /// Tiles that compute an independent product in each lane.
+    pub lanewise_tiles: Tiles<R>,
+    /// Kernels whose element is two neighbouring terms, where the processor can multiply those.
+    pub pairs: Option<&'static Self>,
     element_bytes: usize,
     widen: copy::Kernel,
     narrow: copy::Kernel,
-    tiles: tile::Table<R>,
     masked_dots: dot::MaskedTable<R>,
     streamed_dots: dot::StreamedTable<R>,
     epilogue: unsafe fn(&Epilogue<R>),
@@ -41,12 +48,21 @@ impl<R: Float> Kernels<R> {
             element_bytes: size_of::<E>(),
             widen: copy::kernel::<S, E, R>,
             narrow: copy::kernel::<S, R, E>,
-            tiles: tile::table::<S>(),
+            tiles: Tiles::full::<Broadcast<S>>(),
+            lanewise_tiles: Tiles::tall::<Lanewise<S>>(),
+            pairs: None,
             masked_dots: dot::masked_table::<S>(),
             streamed_dots: dot::streamed_table::<S, E>(),
             epilogue: epilogue::kernel::<S>,
             derivative: derivative::kernel::<S>,
         }
+    }
+}
+
+impl<R> Kernels<R> {
+    /// Whether the tensors' elements are of the type that tiles read.
+    pub fn need_no_widening(&self) -> bool {
+        self.element_bytes == size_of::<R>()
     }
 }
 
@@ -63,7 +79,16 @@ impl Kernels<f32> {
         }
         match instructions {
             #[cfg(target_arch = "x86_64")]
-            InstructionSet::Avx512 => of::<Avx512>(dtype),
+            InstructionSet::Avx512Bf16 if dtype == DType::Bfloat16 => {
+                // Copies of float32 move any 32 bits unchanged.
+                static PAIRS: Kernels<f32> = Kernels {
+                    tiles: Tiles::tall::<terms::Bfloat16Pairs>(),
+                    ..Kernels::new::<Avx512, f32>()
+                };
+                &const { Self { pairs: Some(&PAIRS), ..Self::new::<Avx512, bf16>() } }
+            }
+            #[cfg(target_arch = "x86_64")]
+            InstructionSet::Avx512Bf16 | InstructionSet::Avx512 => of::<Avx512>(dtype),
             #[cfg(target_arch = "x86_64")]
             InstructionSet::Avx2 => of::<Avx2>(dtype),
             InstructionSet::Portable => of::<Portable<f32, 4>>(dtype),

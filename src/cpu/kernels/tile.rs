@@ -1,78 +1,114 @@
 //! The register tile, which does nearly all the arithmetic.
 //!
-//! It broadcasts values of one factor against vectors of the other. Both are found through tables
+//! It multiplies values of a left factor by vectors of a right factor. Both are found through tables
 //! of offsets, so that one kernel serves a matrix product and every pass of a convolution, whose
 //! filter taps read the same staged pixels in place.
 
+#![expect(clippy::needless_range_loop, reason = "constant ranges unroll into registers")]
+
 use std::array::from_fn;
 
-use super::{Float, Kernels};
+use super::terms::{RealOf, Terms, VectorOf};
 use crate::cpu::blocks::{blocks, even_block};
 use crate::cpu::simd::Simd;
 
-const MAX_ROWS: usize = 8;
+const MAX_ROWS: usize = 9;
 const MAX_VECTORS: usize = 8;
 
 /// Where one term of the sum lies in each factor.
 #[derive(Debug, Clone, Copy)]
 pub struct Step {
-    pub scalar: u32,
-    pub vector: u32,
+    pub left: u32,
+    pub right: u32,
 }
 
-/// `sums[i][j] = Σ scalars[rows[i] + step.scalar] * vectors[step.vector + j]`, over the steps.
+/// Where one row starts, in the left factor and in the sums.
+#[derive(Debug, Clone, Copy)]
+pub struct Row {
+    pub left: u32,
+    pub sums: u32,
+}
+
+impl Row {
+    pub fn new(left: usize, sums: usize) -> Self {
+        Self { left: left as u32, sums: sums as u32 }
+    }
+}
+
+impl Step {
+    pub fn new(left: usize, right: usize) -> Self {
+        Self { left: left as u32, right: right as u32 }
+    }
+}
+
+/// `sums[row.sums + j] = Σ left[row.left + step.left] * right[step.right + j]`, over the steps.
 #[derive(Clone, Copy)]
 pub struct Product<'a, R> {
-    pub scalars: *const R,
-    pub rows: &'a [u32],
-    pub vectors: *const R,
-    /// The extent of `j`. It is rounded up to whole vectors, in `vectors` and in `sums`.
+    pub left: *const R,
+    pub right: *const R,
+    pub sums: *mut R,
+    pub rows: &'a [Row],
+    /// The extent of `j`. It is rounded up to whole vectors, in `right` and in `sums`.
     pub columns: usize,
     pub steps: &'a [Step],
-    pub sums: *mut R,
-    /// The elements between rows of `sums`.
-    pub pitch: usize,
     /// Whether to add to `sums`, or to overwrite them.
     pub adds: bool,
 }
 
 type Kernel<R> = unsafe fn(&Product<R>);
-/// By rows and vectors, less one. Holds the tiles that fit in registers.
-pub type Table<R> = [[Option<Kernel<R>>; MAX_VECTORS]; MAX_ROWS];
 
-pub const fn table<S: Simd>() -> Table<S::Real> {
-    const fn entry<S: Simd, const ROWS: usize, const VECTORS: usize>() -> Option<Kernel<S::Real>> {
-        // Beside the sums, all of the shorter side is held, and one register of the longer.
-        let held = if ROWS < VECTORS { ROWS } else { VECTORS };
-        if ROWS * VECTORS + held < S::REGISTERS { Some(kernel::<S, ROWS, VECTORS>) } else { None }
-    }
-    macro_rules! row {
-        ($rows:literal: $($vectors:literal)*) => {{
-            let mut row = [None; MAX_VECTORS];
-            $(row[$vectors - 1] = entry::<S, $rows, $vectors>();)*
-            row
-        }};
-    }
-    [
-        row!(1: 1 2 3 4 5 6 7 8),
-        row!(2: 1 2 3 4 5 6),
-        row!(3: 1 2 3 4 5 6),
-        row!(4: 1 2 3 4 5 6),
-        [None; MAX_VECTORS],
-        row!(6: 1 2 3 4),
-        [None; MAX_VECTORS],
-        row!(8: 1 2 3),
-    ]
+/// The tiles of one kind of [`Terms`] that fit in registers.
+pub struct Tiles<R> {
+    lanes: usize,
+    /// By rows and vectors, less one.
+    table: [[Option<Kernel<R>>; MAX_VECTORS]; MAX_ROWS],
 }
 
-impl<R: Float> Kernels<R> {
+const fn entry<T: Terms, const ROWS: usize, const VECTORS: usize>() -> Option<Kernel<RealOf<T>>> {
+    // Beside the sums, all of the shorter side is held, and one register of the longer.
+    let held = if ROWS < VECTORS { ROWS } else { VECTORS };
+    if ROWS * VECTORS + held < T::Simd::REGISTERS { Some(kernel::<T, ROWS, VECTORS>) } else { None }
+}
+
+macro_rules! tiles {
+    ($($rows:literal: $($vectors:literal)*;)*) => {{
+        let mut table = [[None; MAX_VECTORS]; MAX_ROWS];
+        $($(table[$rows - 1][$vectors - 1] = entry::<T, $rows, $vectors>();)*)*
+        Self { lanes: T::Simd::LANES, table }
+    }};
+}
+
+impl<R: Copy> Tiles<R> {
+    /// Suits results of any shape.
+    pub const fn full<T: Terms<Simd: Simd<Real = R>>>() -> Self {
+        tiles! {
+            1: 1 2 3 4 5 6 7 8;
+            2: 1 2 3 4 5 6;
+            3: 1 2 3 4 5 6;
+            4: 1 2 3 4 5 6;
+            6: 1 2 3 4;
+            8: 1 2 3;
+        }
+    }
+
+    /// Suits results with many rows, in less code.
+    pub const fn tall<T: Terms<Simd: Simd<Real = R>>>() -> Self {
+        tiles! {
+            1: 1 2 3 4;
+            2: 1 2 3 4;
+            4: 1 2 3 4;
+            6: 1 2 3 4;
+            9: 1 2;
+        }
+    }
+
     /// The columns of the tile that suits many rows.
     pub fn panel(&self) -> usize {
         self.widest(6) * self.lanes
     }
 
     fn widest(&self, rows: usize) -> usize {
-        self.tiles[rows - 1].iter().flatten().count()
+        self.table[rows - 1].iter().flatten().count()
     }
 
     /// Computes a product of any size.
@@ -86,40 +122,38 @@ impl<R: Float> Kernels<R> {
             _ => 6,
         };
         let vectors = product.columns.div_ceil(self.lanes);
-        for strip in blocks(vectors, even_block(vectors, self.widest(height))) {
-            let column = strip.start * self.lanes;
-            let mut row = 0;
-            for (tiles, height) in self.tiles.iter().zip(1..MAX_ROWS + 1).rev() {
-                let left = product.rows.len() - row;
-                let Some(kernel) = tiles[strip.len() - 1].filter(|_| height <= left) else {
+        let widest = self.widest(height).max(self.widest(6));
+        for strip in blocks(vectors, even_block(vectors, widest)) {
+            let (column, mut left_over) = (strip.start * self.lanes, product.rows);
+            for (tiles, height) in self.table.iter().zip(1..MAX_ROWS + 1).rev() {
+                let Some(kernel) = tiles[strip.len() - 1].filter(|_| height <= left_over.len())
+                else {
                     continue;
                 };
-                let rows = &product.rows[row..][..left - left % height];
+                let rows;
+                (rows, left_over) = left_over.split_at(left_over.len() / height * height);
                 // SAFETY: this is a part of the caller's product.
                 unsafe {
-                    let vectors = product.vectors.add(column);
-                    let sums = product.sums.add(row * product.pitch + column);
-                    kernel(&Product { rows, vectors, sums, ..*product });
+                    let (right, sums) = (product.right.add(column), product.sums.add(column));
+                    kernel(&Product { rows, right, sums, ..*product });
                 }
-                row += rows.len();
             }
         }
     }
 }
 
 /// A strip that is `VECTORS` wide, whose rows are a multiple of `ROWS`.
-unsafe fn kernel<S: Simd, const ROWS: usize, const VECTORS: usize>(product: &Product<S::Real>) {
+unsafe fn kernel<T: Terms, const ROWS: usize, const VECTORS: usize>(product: &Product<RealOf<T>>) {
+    let product = *product;
     // SAFETY: a table is used only where its instructions exist; `multiply` vouches for the rest.
     unsafe {
-        S::enter(
+        T::enter(
             #[inline(always)]
-            |simd| {
-                let mut sums = product.sums;
+            move |simd| {
                 for rows in product.rows.as_chunks::<ROWS>().0 {
-                    let rows = from_fn(|row| product.scalars.add(rows[row] as usize));
-                    let tile = sum_tile::<S, ROWS, VECTORS>(simd, rows, product);
-                    store_tile(simd, tile, sums, product.pitch, product.adds);
-                    sums = sums.wrapping_add(ROWS * product.pitch);
+                    let left = from_fn(|row| product.left.add(rows[row].left as usize));
+                    let tile = sum_tile::<T, ROWS, VECTORS>(simd, left, &product);
+                    store_tile(simd, &tile, rows, &product);
                 }
             },
         );
@@ -127,37 +161,36 @@ unsafe fn kernel<S: Simd, const ROWS: usize, const VECTORS: usize>(product: &Pro
 }
 
 #[inline(always)]
-#[expect(clippy::needless_range_loop, reason = "constant ranges unroll into registers")]
-unsafe fn sum_tile<S: Simd, const ROWS: usize, const VECTORS: usize>(
-    simd: S,
-    rows: [*const S::Real; ROWS],
-    product: &Product<S::Real>,
-) -> [[S::Vector; VECTORS]; ROWS] {
+unsafe fn sum_tile<T: Terms, const ROWS: usize, const VECTORS: usize>(
+    simd: T::Simd,
+    rows: [*const RealOf<T>; ROWS],
+    product: &Product<RealOf<T>>,
+) -> [[VectorOf<T>; VECTORS]; ROWS] {
     let mut tile = [[simd.zero(); VECTORS]; ROWS];
     for step in product.steps {
-        // SAFETY: these are the elements that the product names.
+        // SAFETY: these are the elements that the product names, within `T::enter`.
         unsafe {
-            let vectors = product.vectors.add(step.vector as usize);
+            let vectors = product.right.add(step.right as usize);
             if ROWS >= VECTORS {
                 let mut held = [simd.zero(); VECTORS];
                 for v in 0..VECTORS {
-                    held[v] = simd.load(vectors.add(v * S::LANES));
+                    held[v] = simd.load(vectors.add(v * T::Simd::LANES));
                 }
                 for r in 0..ROWS {
-                    let scalar = simd.splat(*rows[r].add(step.scalar as usize));
+                    let left = T::left(simd, rows[r].add(step.left as usize));
                     for v in 0..VECTORS {
-                        tile[r][v] = simd.mul_add(scalar, held[v], tile[r][v]);
+                        tile[r][v] = T::mul_add(simd, left, held[v], tile[r][v]);
                     }
                 }
             } else {
                 let mut held = [simd.zero(); ROWS];
                 for r in 0..ROWS {
-                    held[r] = simd.splat(*rows[r].add(step.scalar as usize));
+                    held[r] = T::left(simd, rows[r].add(step.left as usize));
                 }
                 for v in 0..VECTORS {
-                    let vector = simd.load(vectors.add(v * S::LANES));
+                    let right = simd.load(vectors.add(v * T::Simd::LANES));
                     for r in 0..ROWS {
-                        tile[r][v] = simd.mul_add(held[r], vector, tile[r][v]);
+                        tile[r][v] = T::mul_add(simd, held[r], right, tile[r][v]);
                     }
                 }
             }
@@ -168,27 +201,24 @@ unsafe fn sum_tile<S: Simd, const ROWS: usize, const VECTORS: usize>(
 
 /// Earlier sums are added last, not used as a start: two short sums round less than one long one.
 #[inline(always)]
-#[expect(clippy::needless_range_loop, reason = "constant ranges unroll into registers")]
 unsafe fn store_tile<S: Simd, const ROWS: usize, const VECTORS: usize>(
     simd: S,
-    mut tile: [[S::Vector; VECTORS]; ROWS],
-    sums: *mut S::Real,
-    pitch: usize,
-    adds: bool,
+    tile: &[[S::Vector; VECTORS]; ROWS],
+    rows: &[Row; ROWS],
+    product: &Product<S::Real>,
 ) {
-    // SAFETY: these are the sums that the product names.
-    unsafe {
-        if adds {
-            for r in 0..ROWS {
+    for r in 0..ROWS {
+        let mut row = tile[r];
+        // SAFETY: these are the sums that the product names.
+        unsafe {
+            let sums = product.sums.add(rows[r].sums as usize);
+            if product.adds {
                 for v in 0..VECTORS {
-                    tile[r][v] =
-                        simd.add(tile[r][v], simd.load(sums.add(r * pitch + v * S::LANES)));
+                    row[v] = simd.add(row[v], simd.load(sums.add(v * S::LANES)));
                 }
             }
-        }
-        for r in 0..ROWS {
             for v in 0..VECTORS {
-                simd.store(sums.add(r * pitch + v * S::LANES), tile[r][v]);
+                simd.store(sums.add(v * S::LANES), row[v]);
             }
         }
     }

@@ -29,7 +29,7 @@ pub unsafe fn run<R: Float>(
     unsafe {
         match call.config.method {
             Method::Streamed => streamed::run(problem, call, workers),
-            Method::Channels | Method::Pixels => packed::run(problem, call, workers),
+            _ => packed::run(problem, call, workers),
         }
     }
 }

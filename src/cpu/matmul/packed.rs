@@ -8,10 +8,10 @@ use std::ops::Range;
 use super::results::Block;
 use super::weights;
 use crate::Result;
-use crate::cpu::blocks::{block, blocks, even_block, even_multiple, odd_pitch};
+use crate::cpu::blocks::{block, blocks, blocks_of, even_block, even_multiple, odd_pitch};
 use crate::cpu::call::Call;
 use crate::cpu::config::Method;
-use crate::cpu::kernels::{Dim, Float, Product, Step};
+use crate::cpu::kernels::{Dim, Elements, Float, Kernels, Product, Row, Step};
 use crate::cpu::sums::{MAX_TERMS, SumSlots};
 use crate::cpu::workers::{Layout, Workers};
 use crate::problem::{MatmulProblem, MatrixLayout, Operand};
@@ -26,11 +26,12 @@ pub unsafe fn run<R: Float>(
     call: &Call<R>,
     workers: Workers,
 ) -> Result<()> {
-    let (kernels, config) = (call.kernels, call.config);
+    let (factors, config) = (Factors::new(problem, call), call.config);
+    let kernels = factors.kernels;
     let transposed = config.method == Method::Pixels;
     // From the result's rows and columns to the broadcast side and the packed side, and back.
     let [broadcast, packed] = orient(transposed, [problem.rows, problem.columns]);
-    let panel = even_multiple(packed, kernels.panel(), kernels.lanes);
+    let panel = even_multiple(packed, kernels.tiles.panel(), kernels.lanes);
     let mut limits = orient(transposed, [config.rows, config.columns]);
     let (height, width) = loop {
         let height = even_multiple(broadcast, limits[0], ROW_UNIT).min(broadcast);
@@ -42,34 +43,33 @@ pub unsafe fn run<R: Float>(
         let narrows = width > panel && (2 * width >= height || height <= ROW_UNIT);
         limits = if narrows { [height, width - 1] } else { [height - 1, width] };
     };
-    let depth = even_block(problem.depth, config.depth);
+    let depth = even_block(factors.depth, config.depth);
     let round = even_block(depth, MAX_TERMS);
     let (panels, packed_blocks) = (width / panel, packed.div_ceil(width));
 
-    let source = orient(transposed, [problem.input, problem.weight])[0];
+    let source = orient(transposed, [factors.input, factors.weights[0]])[0].1;
     let staged = if source.outer_stride == 1 && source.depth_stride != 1 {
         Pitches { outer: 1, depth: odd_pitch(height) }
     } else {
         Pitches { outer: odd_pitch(depth), depth: 1 }
     };
     let in_panel = Pitches { outer: 1, depth: panel };
-    let rows: Vec<_> = (0..height).map(|row| (row * staged.outer) as u32).collect();
-    let steps: Vec<_> = (0..depth)
-        .map(|term| Step { scalar: (term * staged.depth) as u32, vector: (term * panel) as u32 })
-        .collect();
+    let rows: Vec<_> = (0..height).map(|row| Row::new(row * staged.outer, row * panel)).collect();
+    let steps: Vec<_> =
+        (0..depth).map(|term| Step::new(term * staged.depth, term * panel)).collect();
 
     let mut layout = Layout::default();
     let scalars = layout.reserve::<R>((height * staged.outer).max(depth * staged.depth))?;
     let vectors = layout.reserve::<R>(depth * panel)?;
     let bias = layout.reserve::<R>(height.max(panel))?;
-    let rounds = problem.depth.div_ceil(depth) * depth.div_ceil(round);
+    let rounds = factors.depth.div_ceil(depth) * depth.div_ceil(round);
     let count = problem.products() * panels;
     let slots = SumSlots::reserve::<R>(&mut layout, count, height * panel, rounds)?;
 
     let tasks = broadcast.div_ceil(height) * packed_blocks;
     // SAFETY: blocks lie within the problem's tensors, are staged in room that was reserved for the
     // largest of them, and are stored by one task each.
-    workers.run(tasks, layout, Layout::default(), &|scratch, _, tasks| unsafe {
+    workers.allocate(tasks, layout, Layout::default())?.run(&|scratch, tasks| unsafe {
         let [scalars, vectors, bias] = [scalars, vectors, bias].map(|slot| scratch.get::<R>(slot));
         if !packed.is_multiple_of(panel) {
             vectors.write_bytes(0, depth * panel);
@@ -80,27 +80,24 @@ pub unsafe fn run<R: Float>(
         for task in tasks {
             let lines = block(broadcast, height, task / packed_blocks);
             let span = block(packed, width, task % packed_blocks);
-            let strips =
-                || blocks(span.len(), panel).map(|s| span.start + s.start..span.start + s.end);
-            for terms in blocks(problem.depth, depth) {
-                for (product, weight) in weights(problem).enumerate() {
-                    let [first, second] =
-                        orient(transposed, [(Operand::Input, problem.input), weight]);
+            let strips = || blocks_of(&span, panel);
+            for terms in blocks(factors.depth, depth) {
+                for (product, &weight) in factors.weights.iter().enumerate() {
+                    let [first, second] = orient(transposed, [factors.input, weight]);
                     if transposed || product == 0 {
-                        stage(call, first, &lines, &terms, scalars, staged);
+                        stage(kernels, first, &lines, &terms, scalars, staged);
                     }
                     for (strip, sums) in strips().zip(&mut sums[product * panels..]) {
-                        stage(call, second, &strip, &terms, vectors, in_panel);
+                        stage(kernels, second, &strip, &terms, vectors, in_panel);
                         for steps in steps[..terms.len()].chunks(round) {
                             let (sums, adds) = sums.next_round();
-                            kernels.multiply(&Product {
-                                scalars,
+                            kernels.tiles.multiply(&Product {
+                                left: scalars,
                                 rows: &rows[..lines.len()],
-                                vectors,
+                                right: vectors,
                                 columns: strip.len(),
                                 steps,
                                 sums,
-                                pitch: panel,
                                 adds,
                             });
                         }
@@ -114,8 +111,45 @@ pub unsafe fn run<R: Float>(
                     .store(problem, call, bias);
             }
         }
-    })?;
+    });
     Ok(())
+}
+
+type Factor = (Elements, MatrixLayout);
+
+/// A problem's factors, in the elements that its tiles multiply: single terms, or pairs of them.
+struct Factors<R: 'static> {
+    kernels: &'static Kernels<R>,
+    depth: usize,
+    input: Factor,
+    weights: Vec<Factor>,
+}
+
+impl<R: Float> Factors<R> {
+    fn new(problem: &MatmulProblem, call: &Call<R>) -> Self {
+        let holds_pairs = |layout: MatrixLayout| {
+            layout.depth_stride == 1 && layout.outer_stride.is_multiple_of(2)
+        };
+        let pairs = call.kernels.pairs.filter(|_| {
+            problem.depth.is_multiple_of(2)
+                && holds_pairs(problem.input)
+                && weights(problem).all(|(_, layout)| holds_pairs(layout))
+        });
+        let (kernels, terms) = pairs.map_or((call.kernels, 1), |pairs| (pairs, 2));
+        let factor = |(operand, layout): (Operand, MatrixLayout)| {
+            (
+                call.at(operand, 0),
+                MatrixLayout { outer_stride: layout.outer_stride / terms, ..layout },
+            )
+        };
+        let input = factor((Operand::Input, problem.input));
+        Self {
+            kernels,
+            depth: problem.depth / terms,
+            input,
+            weights: weights(problem).map(factor).collect(),
+        }
+    }
 }
 
 fn orient<T>(transposed: bool, [first, second]: [T; 2]) -> [T; 2] {
@@ -132,8 +166,8 @@ struct Pitches {
 /// # Safety
 /// The block must lie within the factor, and `to` must have room for it.
 unsafe fn stage<R: Float>(
-    call: &Call<R>,
-    (operand, layout): (Operand, MatrixLayout),
+    kernels: &Kernels<R>,
+    (values, layout): Factor,
     outer: &Range<usize>,
     terms: &Range<usize>,
     to: *mut R,
@@ -145,5 +179,5 @@ unsafe fn stage<R: Float>(
         Dim { len: terms.len(), from: layout.depth_stride, to: pitches.depth },
     ];
     // SAFETY: the caller vouches for both sides.
-    unsafe { call.kernels.load(call.at(operand, first), to, &dims) }
+    unsafe { kernels.load(kernels.at(values, first), to, &dims) }
 }

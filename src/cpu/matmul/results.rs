@@ -51,7 +51,8 @@ impl<R: Float> Block<R> {
         unsafe {
             for (sums, bias_operand, saved) in products.into_iter().flatten() {
                 if let Some(operand) = bias_operand {
-                    call.load_bias(operand, self.columns.start, columns, bias);
+                    let dims = [Dim { len: columns, from: 1, to: 1 }];
+                    call.kernels.load(call.at(operand, self.columns.start), bias, &dims);
                     let bias =
                         if self.transposed { Bias::EachRow(bias) } else { Bias::EachColumn(bias) };
                     call.kernels.finish(&Epilogue { sums, bias, ..plain });

@@ -35,7 +35,7 @@ pub unsafe fn run<R: Float>(
     let tasks = problem.rows.div_ceil(height) * column_blocks;
     // SAFETY: blocks lie within the problem's tensors, are staged in room that was reserved for the
     // largest of them, and are stored by one task each.
-    workers.run(tasks, layout, Layout::default(), &|scratch, _, tasks| unsafe {
+    workers.allocate(tasks, layout, Layout::default())?.run(&|scratch, tasks| unsafe {
         let (x, bias) = (scratch.get::<R>(x), scratch.get::<R>(bias));
         bias.write_bytes(0, pitch);
         slots.clear::<R>(scratch);
@@ -76,6 +76,6 @@ pub unsafe fn run<R: Float>(
             Block { rows, columns, sums: sums[0].finish(), up, pitch, transposed: false }
                 .store(problem, call, bias);
         }
-    })?;
+    });
     Ok(())
 }

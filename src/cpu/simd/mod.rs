@@ -16,6 +16,9 @@ pub const MAX_LANES: usize = 16;
 /// A family of vector instructions.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum InstructionSet {
+    /// AVX-512 with dot products of bfloat16 pairs.
+    #[cfg(target_arch = "x86_64")]
+    Avx512Bf16,
     /// AVX-512 F, BW, CD, DQ and VL.
     #[cfg(target_arch = "x86_64")]
     Avx512,
@@ -31,6 +34,8 @@ impl InstructionSet {
     pub fn available() -> Vec<Self> {
         let sets = [
             #[cfg(target_arch = "x86_64")]
+            Avx512::is_available_with_bf16().then_some(Self::Avx512Bf16),
+            #[cfg(target_arch = "x86_64")]
             Avx512::is_available().then_some(Self::Avx512),
             #[cfg(target_arch = "x86_64")]
             Avx2::is_available().then_some(Self::Avx2),
@@ -42,6 +47,8 @@ impl InstructionSet {
     /// The name in tuning results and settings.
     pub const fn name(self) -> &'static str {
         match self {
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx512Bf16 => "avx512bf16",
             #[cfg(target_arch = "x86_64")]
             Self::Avx512 => "avx512",
             #[cfg(target_arch = "x86_64")]

@@ -168,6 +168,32 @@ impl Avx512 {
         V4::is_available()
     }
 
+    pub fn is_available_with_bf16() -> bool {
+        Self::is_available() && is_x86_feature_detected!("avx512bf16")
+    }
+
+    /// # Safety
+    /// As for [`Simd::enter`], and the processor must have AVX-512 BF16.
+    #[target_feature(enable = "avx512f,avx512bw,avx512cd,avx512dq,avx512vl,avx512bf16")]
+    pub unsafe fn enter_with_bf16(body: impl FnOnce(Self)) {
+        // SAFETY: the caller vouches for the processor.
+        body(Self(unsafe { V4::new_unchecked() }));
+    }
+
+    /// Adds to each lane of `c` both products of the bfloat16 pairs in that lane of `a` and `b`.
+    ///
+    /// # Safety
+    /// The processor must have AVX-512 BF16.
+    #[inline(always)]
+    pub unsafe fn mul_add_pairs(self, a: f32x16, b: f32x16, c: f32x16) -> f32x16 {
+        use std::mem::transmute;
+        // SAFETY: the caller vouches for the processor, and any 64 bytes are a vector of either type.
+        unsafe {
+            let (a, b) = (transmute::<f32x16, __m512bh>(a), transmute::<f32x16, __m512bh>(b));
+            cast(_mm512_dpbf16_ps(cast(c), a, b))
+        }
+    }
+
     /// Lanes 0 to 15 are those of `a`, and 16 to 31 those of `b`.
     #[inline(always)]
     fn pick(self, a: f32x16, b: f32x16, lanes: [u32; 16]) -> f32x16 {

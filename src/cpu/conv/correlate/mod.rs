@@ -1,0 +1,56 @@
+//! The forward pass and the data gradient.
+//!
+//! A task owns a tile of positions and a block of result channels. For each block of source
+//! channels it stages a window, and adds its product with packed weights to the sums of every phase.
+
+mod job;
+mod pass;
+mod regions;
+mod weights;
+mod worker;
+
+use self::job::Job;
+use self::pass::Pass;
+use self::weights::Weights;
+use self::worker::{Worker, WorkerSlots};
+use super::geometry::Reading;
+use crate::Result;
+use crate::cpu::blocks::block;
+use crate::cpu::call::Call;
+use crate::cpu::kernels::Float;
+use crate::cpu::workers::{Layout, Workers};
+use crate::problem::ConvProblem;
+
+/// # Safety
+/// As for [`super::run`].
+pub unsafe fn run<R: Float>(problem: &ConvProblem, call: &Call<R>, workers: Workers) -> Result<()> {
+    let pass = Pass::new(problem);
+    if pass.readings.iter().any(Reading::has_gaps) {
+        let len = problem.span(pass.result.operand);
+        let share = len.div_ceil(workers.count);
+        workers.for_each(len.div_ceil(share), &|index| {
+            let part = block(len, share, index);
+            // SAFETY: the result is dense, and the parts are disjoint.
+            unsafe { call.kernels.clear(call.at(pass.result.operand, part.start), part.len()) }
+        });
+    }
+    if pass.phases.is_empty() {
+        return Ok(());
+    }
+
+    let job = Job::new(pass, call, workers);
+    let (mut own, mut shared) = (Layout::default(), Layout::default());
+    let slots = WorkerSlots::reserve(&job, &mut own)?;
+    let weights = Weights::reserve(&job, &mut own, &mut shared)?;
+    let team = workers.allocate(job.tasks(), own, shared)?;
+    let shared = team.shared;
+    // SAFETY: the scratch was reserved for this job, and no two tasks share a result.
+    unsafe {
+        weights.pack_shared(&job, shared, workers);
+        team.run(&|scratch, tasks| {
+            let mut worker = Worker::new(&job, &slots, scratch, weights.panels(scratch, shared));
+            tasks.for_each(|index| worker.run(&job.task(index)));
+        });
+    }
+    Ok(())
+}
