@@ -24,34 +24,39 @@ DEVICE Quad* filters_of(int lane) {
   return reinterpret_cast<Quad*>(shared_memory()) + lane * LANE_QUADS;
 }
 
-// Threads read in the order of PyTorch's weights, and have a batch of loads in flight.
+// A thread moves whole rows of filters, in PyTorch's order, with a batch of them in flight.
 DEVICE void stage_filters(const Params& p, Index channel_block) {
-  constexpr int WEIGHTS = LANES * STEPS * STEP_WEIGHTS;
-  constexpr int BATCH = ceil_div(WEIGHTS, ceil_div(WEIGHTS, 16 * THREADS) * THREADS);
+  constexpr int ROWS = LANES * STEPS * STEP_WEIGHTS / STEP_COLUMNS;
+  constexpr int BATCHES = ceil_div(ROWS, ceil_div(24, STEP_COLUMNS) * THREADS);
+  constexpr int BATCH = ceil_div(ROWS, BATCHES * THREADS);
 #pragma unroll 1
-  for (u32 first = 0; first < WEIGHTS; first += BATCH * THREADS) {
-    Element weights[BATCH];
+  for (u32 first = threadIdx.x; first < ROWS; first += BATCH * THREADS) {
+    Element weights[BATCH][STEP_COLUMNS];
     float* places[BATCH];
 #pragma unroll
     for (int n = 0; n < BATCH; ++n) {
-      u32 rest = first + n * THREADS + threadIdx.x;
+      u32 rest = smaller<u32>(first + n * THREADS, ROWS - 1);
       const auto digit = [&](u32 radix) {
         const int lowest = rest % radix;
         rest /= radix;
         return lowest;
       };
-      Tap tap;
-#pragma unroll
-      for (int axis = 2; axis >= 0; --axis) tap.at[axis] = digit(p.filter(axis));
+      Tap tap = {};
+      tap.at[1] = digit(p.filter(1));
+      tap.at[0] = digit(p.filter(0));
       tap.channel = digit(p.source_channels);
-      const int out = digit(OUTS), lane = digit(LANES);
-      weights[n] = p.weight[tap.offset(p, first_channel(p, channel_block, lane) + out)];
+      const int out = digit(OUTS), lane = rest;
+      const Element* row = p.weight + tap.offset(p, first_channel(p, channel_block, lane) + out);
+#pragma unroll
+      for (int s = 0; s < STEP_COLUMNS; ++s) weights[n][s] = row[s * p.weight_stride(4)];
       places[n] = reinterpret_cast<float*>(filters_of(lane) + tap.step() * STEP_QUADS) +
-                  weight_number(tap.channel, tap.at[1], out, tap.at[2]);
+                  weight_number(tap.channel, tap.at[1], out, 0);
     }
 #pragma unroll
     for (int n = 0; n < BATCH; ++n) {
-      if (first + n * THREADS + threadIdx.x < WEIGHTS) *places[n] = widen(weights[n]);
+      if (first + n * THREADS >= ROWS) break;
+#pragma unroll
+      for (int s = 0; s < STEP_COLUMNS; ++s) places[n][s] = widen(weights[n][s]);
     }
   }
   __syncthreads();
@@ -63,6 +68,21 @@ DEVICE void for_each_sum(Sums& sums, Visit visit) {
   for (int n = 0; n < SUMS; ++n) {
     const int out = n / (TILE_ROWS * TILE_COLUMNS);
     visit(sums[out][n / TILE_COLUMNS % TILE_ROWS][n % TILE_COLUMNS], n, out);
+  }
+}
+
+// `next` comes holding the window of the slice's first step.
+DEVICE void add_steps(const Params& p, Sums& sums, const Tile& tile, Window& next, Seat seat) {
+#pragma unroll 1
+  for (int turn = 0; turn < STEPS; turn += SLICES) {
+    const int step = turn + seat.slice;
+    const Window window = next;
+    if (turn + SLICES < STEPS) next.fetch(p.source, tile.in_source(step + SLICES));
+    const Quad* filter = filters_of(seat.lane) + step * STEP_QUADS;
+    tile.for_each_product(window, [&](int weight, int out, int i, int j, float value) {
+      const Quad quad = filter[weight / 4];
+      sums[out][i][j] += quad.at[weight % 4] * value;
+    });
   }
 }
 
@@ -108,40 +128,32 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   await_prior_grid();
   release_next_grid();
 
-#pragma unroll 1
-  for (int round = 0; round < ROUNDS; ++round) {
-    const Index first_item = (item_block * ROUNDS + round) * ITEMS;
-    if (round > 0 && first_item >= p.items) break;
-    const Tile tile(p, smaller<Index>(first_item + seat.item, p.items - 1), channel);
-    Window next;
-    next.fetch(p.source, tile.in_source(seat.slice));
-    float biases[OUTS];
+  Index first_item = item_block * ROUNDS * ITEMS;
+  const auto own_tile = [&] {
+    return Tile(p, smaller<Index>(first_item + seat.item, p.items - 1), channel);
+  };
+  Tile tile = own_tile();
+  Window next;
+  next.fetch(p.source, tile.in_source(seat.slice));
+  float biases[OUTS];
 #pragma unroll
-    for (int out = 0; out < OUTS; ++out)
-      biases[out] = seat.slice ? 0 : bias_of(p, 0, channel + out);
-    if (round == 0) stage_filters(p, channel_block);
+  for (int out = 0; out < OUTS; ++out) biases[out] = seat.slice ? 0 : bias_of(p, 0, channel + out);
+  stage_filters(p, channel_block);
 
+#pragma unroll 1
+  for (int round = 1;; ++round) {
     Sums sums;
     for_each_sum(sums, [&](float& sum, int, int out) { sum = biases[out]; });
-#pragma unroll 1
-    for (int turn = 0; turn < STEPS; turn += SLICES) {
-      const int step = turn + seat.slice;
-      const Window window = next;
-      if (STEPS > SLICES)
-        next.fetch(p.source, tile.in_source(step + SLICES, turn + SLICES < STEPS));
-      const Quad* filter = filters_of(seat.lane) + step * STEP_QUADS;
-      tile.for_each_product(window, [&](int weight, int out, int i, int j, float value) {
-        const Quad quad = filter[weight / 4];
-        sums[out][i][j] += quad.at[weight % 4] * value;
-      });
-    }
-
-    if constexpr (SLICES > 1) {
-      if (round > 0) __syncthreads();  // The last round's sums may still be read.
-      add_slices(sums, seat.slice);
-    }
+    add_steps(p, sums, tile, next, seat);
+    if constexpr (SLICES > 1) add_slices(sums, seat.slice);
     const bool is_real =
         first_item + seat.item < p.items && has_channels(p, channel_block, seat.lane);
     if (seat.slice == 0 && is_real) store_tile(p, tile.in_target(), sums);
+
+    first_item += ITEMS;
+    if (ROUNDS == 1 || round == ROUNDS || first_item >= p.items) break;
+    tile = own_tile();
+    next.fetch(p.source, tile.in_source(seat.slice));
+    if (SLICES > 1) __syncthreads();  // The first slice may still be adding.
   }
 }

@@ -100,30 +100,31 @@ DEVICE bool has_channels(const Params& p, Index channel_block, int lane) {
 
 class Tile {
  public:
-  DEVICE Tile(const Params& p, Index item, u32 channel) : p(p), channel_(channel) {
+  DEVICE Tile(const Params& p, Index item, u32 channel) : p_(&p), channel_(channel) {
 #pragma unroll
     for (int axis = 2; axis >= 0; --axis) index_[axis] = take_digit(item, p.tiles(axis));
     image_ = item;
   }
 
   DEVICE View in_target() const {
-    const Extent rows = extent(1, TILE_ROWS, p.target_size(1));
-    const Extent columns = extent(2, TILE_COLUMNS, p.target_size(2));
-    const auto stride = [&](int i) { return p.target_stride(i); };
+    const Extent rows = extent(1, TILE_ROWS, p_->target_size(1));
+    const Extent columns = extent(2, TILE_COLUMNS, p_->target_size(2));
+    const auto stride = [&](int i) { return p_->target_stride(i); };
     return view(stride, channel_, index_[0], 0, rows, columns, true);
   }
 
-  DEVICE View in_source(int step, bool exists = true) const {
+  DEVICE View in_source(int step) const {
+    bool exists = true;
     const Tap tap = Tap::first_of(step);
     const auto locate = [&](int axis) {
       const Link link = source_of(axis, index_[axis], tap.at[axis]);
-      exists &= link.exists && within(link.at, p.source_size(axis));
+      exists &= link.exists && within(link.at, p_->source_size(axis));
       return link.at;
     };
     const Index depth = locate(0), row = STEPS_ROWS ? locate(1) : 0;
     const Extent rows = STEPS_ROWS ? Extent{0, 0, 1} : source_extent(1, TILE_ROWS);
-    const Index channel = channel_ / p.target_channels * p.source_channels + tap.channel;
-    const auto stride = [&](int i) { return p.source_stride(i); };
+    const Index channel = channel_ / p_->target_channels * p_->source_channels + tap.channel;
+    const auto stride = [&](int i) { return p_->source_stride(i); };
     return view(stride, channel, depth, row, rows, source_extent(2, TILE_COLUMNS), exists);
   }
 
@@ -165,13 +166,13 @@ class Tile {
   }
 
   DEVICE Extent extent(int axis, int pitch, Index size) const {
-    return {index_[axis] * pitch, (Index(p.tiles(axis)) - 1) * pitch, size};
+    return {index_[axis] * pitch, (Index(p_->tiles(axis)) - 1) * pitch, size};
   }
 
   // A tile of the input is whole strides, so every tile meets its window in the same way.
   DEVICE Extent source_extent(int axis, int tile) const {
-    const int pitch = PASS == Pass::input_grad ? tile / p.stride(axis) : tile * p.stride(axis);
-    return extent(axis, pitch, p.source_size(axis));
+    const int pitch = PASS == Pass::input_grad ? tile / p_->stride(axis) : tile * p_->stride(axis);
+    return extent(axis, pitch, p_->source_size(axis));
   }
 
   template <class Stride>
@@ -182,7 +183,7 @@ class Tile {
     return {offset, stride(1), stride(3), stride(4), rows, columns, exists};
   }
 
-  const Params& p;
-  const u32 channel_;
+  const Params* p_;
+  u32 channel_;
   Index image_, index_[3];
 };

@@ -26,6 +26,8 @@ const CONVOLUTIONS: &[&str] = &[
     "bf16 nchw|nhwc batch=3 groups=24 size=14x14 filter=7 pad=3 bias silu",
     "f32 nchw|nhwc batch=2 groups=12 size=21x24 filter=3 stride=2 pad=1 varying",
     "f16 batch=2 groups=5 out=2 size=300 filter=4 pad=3 input=shifted",
+    "f16 nhwc batch=2 groups=44 size=4x5x6 filter=3 stride=2x1x1 pad=1x2x2 dilation=1x2x2 bias",
+    "bf16 batch=40 groups=3 size=16x24 filter=3 pad=1 input=far output=far multiprocessors=1",
     // One and three dimensions.
     "bf16 batch=2 in=40 out=48 size=301 filter=3 pad=4 dilation=4 bias gelu_tanh",
     "tf32 batch=2 in=16 out=24 size=5x6x7 filter=3 stride=1x2x1 pad=1",

@@ -179,10 +179,10 @@ fn cycles(tile: &Tile, block: &Block, target: Target) -> f64 {
         let staged = (block.lanes * tile.steps() * tile.step_weights()).div_ceil(block.threads());
         let exchanged = (tile.elements() * (block.slices - 1)) as f64;
         let round = whole.plus(turns, step).plus(exchanged / block.slices as f64, exchange);
-        let work = none.plus(staged as f64, Work { issue: 25.0, l1: 6.0 }).plus(rounds, round);
+        let work = none.plus(staged as f64, Work { issue: 10.0, l1: 8.0 }).plus(rounds, round);
         let stalls = (turns - 1.0) * (MEMORY_LATENCY - 2.0 * step.issue).max(0.0);
         let waits = rounds * (MEMORY_LATENCY + stalls + 3.0 * exchanged);
-        (work, work.issue * 1.5 + waits + staged.div_ceil(16) as f64 * L2_LATENCY)
+        (work, work.issue * 1.5 + waits + staged.div_ceil(24) as f64 * L2_LATENCY)
     };
 
     let multiprocessors = target.gpu.multiprocessors as f64;
