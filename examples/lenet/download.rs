@@ -95,7 +95,9 @@ impl Downloader {
 
 fn verify(file: &[u8], expected: &str) -> Result<()> {
     let mut contents = Vec::new();
-    idx::unpacked(file)?.take(MAX_BYTES).read_to_end(&mut contents).context("cannot unpack it")?;
+    idx::unpacked(file)
+        .and_then(|source| Ok(source.take(MAX_BYTES).read_to_end(&mut contents)?))
+        .context("cannot unpack it")?;
     let actual = format!("{:x}", Sha256::digest(contents));
     ensure!(actual == expected, "expected the SHA-256 {expected}, got {actual}");
     Ok(())

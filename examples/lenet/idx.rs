@@ -1,12 +1,13 @@
 //! IDX, the format of MNIST: two zero bytes, the element type, the rank, each size as a big-endian
 //! `u32`, and the elements.
 
-use std::io::{BufRead, ErrorKind, Read};
+use std::io::{self, BufRead, BufReader, ErrorKind, Read};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use flate2::bufread::MultiGzDecoder;
 
 const GZIP_MAGIC: [u8; 2] = [0x1f, 0x8b];
+const MAX_GZIP_LAYERS: usize = 2;
 const UNSIGNED_BYTE: u8 = 0x08;
 
 /// A row-major array of unsigned bytes.
@@ -16,10 +17,16 @@ pub struct Array<const RANK: usize> {
     pub elements: Vec<u8>,
 }
 
-/// Unpacks `source` if it is gzipped. Its contents decide, as browsers unpack without renaming.
-pub fn unpacked<'a>(mut source: impl BufRead + 'a) -> Result<Box<dyn Read + 'a>> {
-    let gzipped = source.fill_buf()?.starts_with(&GZIP_MAGIC);
-    Ok(if gzipped { Box::new(MultiGzDecoder::new(source)) } else { Box::new(source) })
+/// Unpacks `source` if it is gzipped. Its contents decide, as a browser may save a `.gz` file
+/// unpacked, or packed a second time.
+pub fn unpacked<'a>(source: impl BufRead + 'a) -> Result<Box<dyn BufRead + 'a>> {
+    let mut source: Box<dyn BufRead> = Box::new(source);
+    for _ in 0..MAX_GZIP_LAYERS {
+        if source.fill_buf().map_err(explain)?.starts_with(&GZIP_MAGIC) {
+            source = Box::new(BufReader::new(MultiGzDecoder::new(source)));
+        }
+    }
+    Ok(source)
 }
 
 /// Reads a whole file, gzipped or not.
@@ -62,12 +69,16 @@ fn read_header<const RANK: usize>(source: &mut impl Read) -> Result<[usize; RANK
 /// Allocates as bytes arrive, so that a damaged header cannot ask for a huge buffer.
 fn read_up_to(source: &mut impl Read, limit: usize) -> Result<Vec<u8>> {
     let mut bytes = Vec::new();
-    source.take(limit as u64).read_to_end(&mut bytes).map_err(|error| match error.kind() {
+    source.take(limit as u64).read_to_end(&mut bytes).map_err(explain)?;
+    Ok(bytes)
+}
+
+fn explain(error: io::Error) -> anyhow::Error {
+    match error.kind() {
         ErrorKind::UnexpectedEof => anyhow!("it is cut short: its gzip stream ends early"),
         ErrorKind::InvalidInput | ErrorKind::InvalidData => anyhow!("it is damaged: {error}"),
         _ => error.into(),
-    })?;
-    Ok(bytes)
+    }
 }
 
 #[cfg(test)]
@@ -83,7 +94,7 @@ mod tests {
         let plain = [0, 0, 8, 2, 0, 0, 0, 2, 0, 0, 0, 3, 1, 2, 3, 4, 5, 6];
         let two_members = [gzip(&plain[..7]), gzip(&plain[7..])].concat();
         let expected = Array { shape: [2, 3], elements: vec![1, 2, 3, 4, 5, 6] };
-        for file in [&plain[..], &gzip(&plain), &two_members] {
+        for file in [&plain[..], &gzip(&plain), &gzip(&gzip(&plain)), &two_members] {
             assert_eq!(read(file).unwrap(), expected);
         }
     }
