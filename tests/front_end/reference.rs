@@ -14,7 +14,7 @@ pub fn devices() -> Vec<Device> {
     if Cuda::is_available() {
         return vec![Device::Cpu, Device::Cuda(0)];
     }
-    // Unlike `eprintln!`, this is not captured by the test harness.
+    #[expect(clippy::explicit_write, reason = "the test harness would hide `eprintln!`")]
     NOTICE.call_once(|| writeln!(std::io::stderr(), "skipped: the GPU half of each test").unwrap());
     vec![Device::Cpu]
 }
