@@ -39,7 +39,9 @@ pub unsafe fn run<R: Float>(
     let partials =
         [shared.reserve::<f64>(parts * channels)?, shared.reserve::<f64>(parts * channels)?];
     let workers = Workers::new(host, WORK_FOR_AN_ELEMENT * problem.elements() as f64);
-    let scratch = workers.run(parts * tiles, Layout::default(), shared, &|_, shared, tasks| {
+    let team = workers.allocate(parts * tiles, Layout::default(), shared)?;
+    let scratch = team.shared;
+    team.run(&|_, tasks| {
         let mut walker = Walker::new(problem, call);
         for task in tasks {
             let (part, tile) = (task / tiles, task % tiles);
@@ -48,7 +50,7 @@ pub unsafe fn run<R: Float>(
             let totals = partials.map(|slot| {
                 // SAFETY: the slot has a place for each part and channel, and these are this task's.
                 unsafe {
-                    let first = shared.get::<f64>(slot).add(part * channels + own.start);
+                    let first = scratch.get::<f64>(slot).add(part * channels + own.start);
                     first.write_bytes(0, own.len());
                     slice::from_raw_parts_mut(first, own.len())
                 }
@@ -56,7 +58,7 @@ pub unsafe fn run<R: Float>(
             // SAFETY: the caller vouches for the tensors, of which tasks take disjoint parts.
             unsafe { walker.walk(own_rows, own, totals) };
         }
-    })?;
+    });
 
     for product in (0..2).filter(|&product| problem.writes_sums[product]) {
         // SAFETY: the tasks have ended, and between them wrote every partial sum.
