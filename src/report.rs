@@ -35,8 +35,13 @@ pub fn is_enabled(level: Level) -> bool {
 
 pub fn write(level: Level, text: Arguments<'_>) {
     let label = if level == Level::Warning { "warning: " } else { "" };
+    let line = format!("naiad: {label}{text}\n");
+    if cfg!(test) {
+        // The test harness captures only this.
+        return eprint!("{line}");
+    }
     // One write keeps the lines of several processes apart. A closed stderr must fail no call.
-    let _ = std::io::stderr().write_all(format!("naiad: {label}{text}\n").as_bytes());
+    let _ = std::io::stderr().write_all(line.as_bytes());
 }
 
 /// `report!(Info, "compiled {name}")`. The text is made only if it will be shown.
