@@ -390,6 +390,11 @@ EpilogueGrads _epilogue_grad(const Tensor& grad, const std::optional<Tensor>& gi
   return std::tuple_cat(std::move(results));
 }
 
+void _tune(const Tensor& arena, std::string_view shape) {
+  const ffi::TuneCall arguments{.arena = view_of(arena), .shape = slice(shape)};
+  Call("triton::_tune", arena).run(ffi::tune, arguments, at::Float32Op::MATMUL);
+}
+
 std::string _control(std::string_view request) {
   const rust::String text = rust::String::lossy(request.data(), request.size());
   return std::string(in_rust("triton::_control", [&] { return ffi::control(text); }));

@@ -67,6 +67,8 @@ EpilogueGrads _epilogue_grad(const Tensor& grad_output, const std::optional<Tens
                              const std::optional<Tensor>& up, std::string_view activation,
                              int64_t channel_dim, Wanted wanted);
 
+// Tunes one line of a recording, on tensors that are cut from `arena`.
+void _tune(const Tensor& arena, std::string_view shape);
 std::string _control(std::string_view request);
 
 }  // namespace kernels

@@ -93,6 +93,11 @@ void define_all(torch::RegisterOperators& registry) {
                   .schema("triton::_control(str request) -> str")
                   .aliasAnalysis(c10::AliasAnalysisKind::CONSERVATIVE)
                   .catchAllKernel(kernels::_control));
+  registry.op(torch::RegisterOperators::options()
+                  .schema("triton::_tune(Tensor(a!) arena, str shape) -> ()")
+                  .aliasAnalysis(c10::AliasAnalysisKind::FROM_SCHEMA)
+                  .kernel(c10::DispatchKey::CPU, kernels::_tune)
+                  .kernel(c10::DispatchKey::CUDA, kernels::_tune));
 }
 
 const bool registered_on_loading = (register_operators(), true);

@@ -88,6 +88,9 @@ pub trait Backend: Send + Sync {
     /// and the results must overlap nothing.
     unsafe fn run(&self, plan: &Self::Plan, operands: &Operands, host: &dyn Host) -> Result<()>;
 
+    /// Lets go, when it safely can, of whatever no plan needs.
+    fn release(&self) {}
+
     /// Whether plans can be timed now. They cannot while a CUDA graph is being captured.
     fn can_time(&self, host: &dyn Host) -> bool;
 

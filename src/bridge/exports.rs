@@ -3,7 +3,7 @@
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use super::ffi::{
-    ConvCall, EpilogueGradCall, MatmulCall, Settings, TensorView, Verdict, Workspace,
+    ConvCall, EpilogueGradCall, MatmulCall, Settings, TensorView, TuneCall, Verdict, Workspace,
 };
 use super::host::TorchHost;
 use crate::ops::{self, Job};
@@ -48,6 +48,15 @@ pub unsafe fn run_epilogue_grad(
 ) -> Result<()> {
     // SAFETY: passed on to the caller.
     without_panics(|| unsafe { run(&ops::epilogue_grad::job(call, settings)?, settings, space) })
+}
+
+/// # Safety
+/// The arena must describe a live tensor that may be overwritten. Its device must be current.
+pub unsafe fn tune(call: &TuneCall, settings: &Settings, workspace: &Workspace) -> Result<()> {
+    let host = TorchHost { stream: settings.stream, workspace };
+    let shape = String::from_utf8_lossy(call.shape);
+    // SAFETY: passed on to the caller.
+    without_panics(|| unsafe { registry::tune_recorded(&shape, ops::arena(&call.arena)?, &host) })
 }
 
 pub fn control(request: &str) -> Result<String> {

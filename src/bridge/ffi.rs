@@ -105,6 +105,12 @@ mod shared {
         results: [TensorView<'a>; 4],
     }
 
+    /// A call of `_tune`.
+    struct TuneCall<'a> {
+        arena: TensorView<'a>,
+        shape: &'a [u8],
+    }
+
     /// What a valid call needs, once its result has been allocated.
     #[derive(Debug)]
     enum Work {
@@ -165,6 +171,7 @@ mod shared {
             settings: &Settings,
             space: &Workspace,
         ) -> Result<()>;
+        unsafe fn tune(call: &TuneCall, settings: &Settings, space: &Workspace) -> Result<()>;
         fn control(request: &str) -> Result<String>;
     }
 

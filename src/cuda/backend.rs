@@ -136,6 +136,10 @@ impl Backend for CudaBackend {
         unsafe { plan.queue(Target { _current: current, stream, operands, workspace }) }
     }
 
+    fn release(&self) {
+        self.modules.release();
+    }
+
     fn can_time(&self, host: &dyn Host) -> bool {
         let current = self.context().and_then(Context::enter);
         current.is_ok_and(|current| !current.is_capturing(host.stream().cast()))

@@ -84,11 +84,12 @@ pub(super) struct Modules {
     store: Arc<Store>,
     /// Each with the time when it was last asked for.
     slots: Mutex<HashMap<Kernel, (Slot, Instant)>>,
+    is_releasing: AtomicBool,
 }
 
 impl Modules {
     pub fn new(architecture: String, store: Arc<Store>) -> Self {
-        Self { architecture, store, slots: Mutex::default() }
+        Self { architecture, store, slots: Mutex::default(), is_releasing: AtomicBool::new(false) }
     }
 
     /// The grid's shared memory and cluster are part of a kernel's source, so any grid of it serves.
@@ -122,6 +123,11 @@ impl Modules {
         Module::load(&context.enter()?, &kernel.name, &compiled, grid)
     }
 
+    /// Makes the next trim unload every idle kernel.
+    pub fn release(&self) {
+        self.is_releasing.store(true, Relaxed);
+    }
+
     /// Unloads idle kernels if there are too many. That waits for the GPU, so it must not be done
     /// during a capture.
     pub fn trim(&self, current: &Current) -> Result<()> {
@@ -152,11 +158,12 @@ impl Modules {
         let idle = slots.values_mut().filter_map(|(slot, used)| if_idle(slot).map(|_| *used));
         let mut times: Vec<_> = idle.collect();
         let mut retired = Vec::new();
-        if times.len() > MAX_IDLE {
+        let limit = if self.is_releasing.swap(false, Relaxed) { 0 } else { MAX_IDLE };
+        if times.len() > limit {
             times.sort_unstable();
-            let oldest_kept = times[times.len() - MAX_IDLE / 2];
+            let newest_retired = times[times.len() - limit / 2 - 1];
             slots.retain(|_, (slot, used)| {
-                let surplus = if_idle(slot).filter(|_| *used < oldest_kept);
+                let surplus = if_idle(slot).filter(|_| *used <= newest_retired);
                 retired.extend(surplus.cloned());
                 surplus.is_none()
             });

@@ -14,7 +14,7 @@ use std::fmt::Display;
 use crate::backend::Operands;
 use crate::bridge::ffi::{DeviceKind, Settings, TensorView, Work};
 use crate::problem::{Activation, DType, Numerics, Operand, Problem};
-use crate::registry::Device;
+use crate::registry::{Arena, Device};
 use crate::{Error, Result};
 
 /// The largest size, stride, padding, dilation or number of rows.
@@ -36,12 +36,24 @@ impl Job {
         for &(operand, tensor) in tensors {
             operands[operand] = tensor.data as *mut _;
         }
-        let first = tensors[0].1;
-        let device = match first.device {
-            DeviceKind::Cuda => Device::Cuda(first.device_index as u8),
-            _ => Device::Cpu,
-        };
-        Self { device, problem, operands }
+        Self { device: device_of(tensors[0].1), problem, operands }
+    }
+}
+
+/// The memory of a contiguous tensor of one dimension.
+pub fn arena(view: &TensorView) -> Result<Arena> {
+    let dtype = view::Named { name: "arena", view }.dtype()?;
+    let ([elements], [1]) = (view.sizes, view.strides) else {
+        return Err(refusal("arena", "strides [1]", format_args!("{:?}", view.strides)));
+    };
+    let bytes = view.capacity.min(dtype.bytes().saturating_mul(*elements as usize));
+    Ok(Arena { device: device_of(view), dtype, start: view.data as *mut u8, bytes })
+}
+
+fn device_of(tensor: &TensorView) -> Device {
+    match tensor.device {
+        DeviceKind::Cuda => Device::Cuda(tensor.device_index as u8),
+        _ => Device::Cpu,
     }
 }
 

@@ -277,7 +277,7 @@ impl<B: Backend + 'static> Registry<B> {
 
 impl<B: Backend + 'static> AnyRegistry for Registry<B> {
     unsafe fn run(&self, call: Call, tune: bool) -> Result<()> {
-        let forced = FORCED.get();
+        let forced = FORCED.get().filter(|_| call.problem.is_tunable());
         let serves = |entry: &Arc<Entry<B>>| {
             !(tune && entry.origin == Origin::Heuristic && self.backend.can_time(call.host))
         };
@@ -322,5 +322,6 @@ impl<B: Backend + 'static> AnyRegistry for Registry<B> {
         self.plans.clear();
         self.layers.clear();
         self.choices.clear_memory();
+        self.backend.release();
     }
 }

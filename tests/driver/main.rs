@@ -6,13 +6,14 @@ mod stand_in;
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
-use std::thread;
+use std::process::Command;
+use std::{env, thread};
 
 use naiad::problem::{self, ConvPass, ConvProblem, DType, Problem};
 use serde_json::{Value, json};
 
 use self::problems::{conv, image, linear, weight_grad};
-use self::stand_in::{AMPERE, Stream, TOO_OLD, control, thread_state};
+use self::stand_in::{AMPERE, DEFINITION, Stream, TOO_OLD, control, thread_state};
 
 thread_local! {
     static ALLOCATIONS: Cell<usize> = const { Cell::new(0) };
@@ -168,4 +169,30 @@ fn a_gpu_that_is_too_old_is_refused_with_the_fix() {
     let doctor = control(json!({"command": "doctor"}));
     assert_eq!(doctor["gpus"][usize::from(TOO_OLD)]["error"], error);
     assert_eq!(doctor["gpus"][usize::from(AMPERE)]["name"], "Stand-in 14, sm_80, 132 SMs");
+}
+
+/// Libraries load once in a process, so this runs itself again for each fault.
+#[test]
+fn an_unusable_driver_or_compiler_is_refused_with_the_fix() {
+    let faults = [
+        ("-DnvrtcVersion=absent", "set NAIAD_NVRTC_DIR"),
+        ("-DNVRTC_MAJOR=11", "newer libnvrtc.so"),
+        ("-DDRIVER_MAJOR=12", "Update the driver"),
+        ("-DDRIVER_MAJOR=11", "Install an NVIDIA driver"),
+    ];
+    for (definition, fix) in faults {
+        match env::var(DEFINITION) {
+            Ok(own) if own == definition => {
+                let error = Stream::on(0).call(&image(2, 8), true).unwrap_err().to_string();
+                assert!(error.contains(fix), "{error}");
+            }
+            Ok(_) => {}
+            Err(_) => {
+                let mut again = Command::new(env::current_exe().unwrap());
+                let output = again.arg("an_unusable").env(DEFINITION, definition).output().unwrap();
+                let report = String::from_utf8_lossy(&output.stdout);
+                assert!(report.contains("ok. 1 passed"), "{report}");
+            }
+        }
+    }
 }

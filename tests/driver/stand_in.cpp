@@ -9,6 +9,13 @@
 #include <string>
 #include <vector>
 
+#ifndef DRIVER_MAJOR
+#define DRIVER_MAJOR 13
+#endif
+#ifndef NVRTC_MAJOR
+#define NVRTC_MAJOR 13
+#endif
+
 namespace {
 
 constexpr int kDevices = 16;
@@ -97,7 +104,7 @@ int stand_in_selected() {
 int stand_in_capture_mode() { return capture_mode; }
 
 int cuInit(unsigned) { return 0; }
-int cuDriverGetVersion(int* version) { return give(version, 13000); }
+int cuDriverGetVersion(int* version) { return give(version, 1000 * DRIVER_MAJOR); }
 int cuGetErrorName(int error, const char** name) {
   return give(name, error == 2 ? "CUDA_ERROR_OUT_OF_MEMORY" : "CUDA_ERROR_INVALID_VALUE");
 }
@@ -227,7 +234,7 @@ int cuEventSynchronize(double*) {
 }
 int cuEventElapsedTime(float* ms, double* start, double* end) { return give(ms, *end - *start); }
 
-int nvrtcVersion(int* major, int* minor) { return give(major, 13) + give(minor, 0); }
+int nvrtcVersion(int* major, int* minor) { return give(major, NVRTC_MAJOR) + give(minor, 0); }
 int nvrtcCreateProgram(std::string** program, const char* source, const char*, int,
                        const char* const*, const char* const*) {
   return give(program, new std::string(source));

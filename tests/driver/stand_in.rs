@@ -1,14 +1,13 @@
 //! Loads `stand_in.cpp` in the place of CUDA's libraries, and makes calls on its devices.
 
 use std::cell::Cell;
+use std::env;
 use std::ffi::c_void;
 use std::ops::Range;
-use std::path::Path;
 use std::process::Command;
 use std::ptr::{self, NonNull};
 use std::sync::LazyLock;
 use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
-use std::{env, fs};
 
 use libloading::Library;
 use naiad::backend::{Host, Operands};
@@ -17,22 +16,24 @@ use naiad::registry::{self, Device};
 use naiad::{Error, Result};
 use serde_json::Value;
 
+/// The variable that may hold a `-D` option for the stand-in.
+pub const DEFINITION: &str = "STAND_IN_DEFINITION";
 pub const AMPERE: u8 = 14;
 pub const TOO_OLD: u8 = 15;
 
 /// The loader answers a request for a name with a library that is loaded under it already, so these
 /// are what cudarc finds, even on a machine with a GPU.
 static DRIVER: LazyLock<Library> = LazyLock::new(|| {
-    let folder = Path::new(env!("CARGO_TARGET_TMPDIR")).join("stand-in-driver");
-    let _ = fs::remove_dir_all(&folder);
-    fs::create_dir_all(&folder).unwrap();
+    let folder = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
+    let folder = folder.path();
     // SAFETY: every test waits for this before it does anything else.
-    unsafe { env::set_var("NAIAD_CACHE_DIR", folder.join("cache")) };
+    unsafe { env::set_var("NAIAD_CACHE_DIR", "/dev/null/no-cache") };
     let [driver, compiler] = ["libcuda.so", "libnvrtc.so"].map(|name| {
         let built = Command::new("c++")
             .args(["-std=c++20", "-shared", "-fPIC", "-Wl,-Bsymbolic", "-o"])
             .arg(folder.join(name))
             .arg(format!("-Wl,-soname,{name}"))
+            .args(env::var(DEFINITION))
             .arg(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/driver/stand_in.cpp"))
             .status();
         assert!(built.unwrap().success());

@@ -7,6 +7,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from naiad._text import read_text
+
 DEFAULT_FILE = Path(__file__).with_name("workloads.json")
 
 _CPU_OPERATIONS = 4e9
@@ -124,8 +126,16 @@ _READERS: dict[str, Callable[[dict], Shape]] = {
 def load(path: Path) -> dict[str, list[Shape]]:
     """Reads lists of shapes by suite. Raises `ValueError` with the place of a fault."""
     try:
-        lists = json.loads(path.read_text(encoding="utf-8-sig"))
-    except (OSError, ValueError) as error:
+        return parse(read_text(path), path)
+    except OSError as error:
+        raise ValueError(f"{path}: {error}") from error
+
+
+def parse(text: str, path: Path) -> dict[str, list[Shape]]:
+    """As `load`, for the text of the file at `path`."""
+    try:
+        lists = json.loads(text)
+    except ValueError as error:
         raise ValueError(f"{path}: {error}") from error
     if not isinstance(lists, dict) or lists.pop("version", 1) != 1:
         raise ValueError(f"{path}: expected version 1, an object of lists of shapes")

@@ -206,3 +206,38 @@ fn check(status: nvrtcResult) -> Result<()> {
     let name = unsafe { CStr::from_ptr(sys::nvrtcGetErrorString(status)) };
     Err(Error::Compile(name.to_string_lossy().into()))
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_key_covers_source_options_compiler_and_architecture() {
+        let key = |minor, headers: &str, source: &str, architecture| {
+            let version = Version { major: 12, minor };
+            let compiler = Compiler { version, path: String::new(), digest: Key::new([headers]) };
+            compiler.key(&Kernel { name: "kernel".into(), source: source.into() }, architecture)
+        };
+        let original = key(8, "a", "b", "sm_80");
+        assert_eq!(original, key(8, "a", "b", "sm_80"));
+        assert_ne!(original, key(9, "a", "b", "sm_80"));
+        assert_ne!(original, key(8, "other", "b", "sm_80"));
+        assert_ne!(original, key(8, "a", "other", "sm_80"));
+        assert_ne!(original, key(8, "a", "b", "sm_89"));
+    }
+
+    #[test]
+    fn a_log_gives_registers_and_flaws_and_survives_the_cache() {
+        let log = |spills: usize, note: &str| Compiled {
+            cubin: vec![0x7f, 0, 1],
+            log: format!(
+                "{note}\n    8 bytes stack frame, {spills} bytes spill stores, 4 bytes spill loads\n\
+                 ptxas info    : Used 168 registers, used 1 barriers\n"
+            ),
+        };
+        assert_eq!((log(0, "").registers(), log(0, "").flaw()), (168, None));
+        assert_eq!(log(12, "").flaw().unwrap(), "spills 12 bytes");
+        assert_eq!(log(0, "ptxas info: (C7510) ").flaw().unwrap(), "ptxas info: (C7510)");
+        assert_eq!(Compiled::decode(&log(0, "").encode()), Some(log(0, "")));
+    }
+}
