@@ -146,7 +146,7 @@ impl Backend for CudaBackend {
     }
 
     unsafe fn time(&self, plan: &Plan, operands: &Operands, host: &dyn Host) -> Result<Duration> {
-        let (kernel, grid) = flush_kernel(&self.device);
+        let (kernel, grid) = flush_kernel(&self.device.gpu);
         let flush = self.modules.get(plan.context, &kernel, grid)?;
         let current = &plan.context.enter()?;
         let timer = Timer { current, flush: (&flush, grid), l2_bytes: self.device.l2_bytes };

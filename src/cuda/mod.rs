@@ -12,3 +12,4 @@ mod timer;
 
 pub use backend::CudaBackend;
 pub use modules::loaded_kernels;
+pub use timer::flush_kernel;

@@ -15,6 +15,7 @@ use crate::{Outcome, cases, toolkit};
 const REGISTERS_PER_BLOCK: usize = 1 << 16;
 
 pub fn check() -> Outcome<()> {
+    check_flush()?;
     let cases = trials::chosen_cases(cases::layers("multiprocessors=132 sm=90|80|89|120"));
     let mut trials = trials::of(cases);
     if !trials::are_chosen() {
@@ -37,6 +38,17 @@ pub fn check() -> Outcome<()> {
         check_matrix_instruction(trial, &code)?;
         Ok(summaries.join("; "))
     })
+}
+
+/// The tuner's own kernel, which belongs to no family.
+fn check_flush() -> Outcome<()> {
+    for capability in [80, 90, 120] {
+        let gpu = Gpu { capability, multiprocessors: 132, shared_bytes: 0 };
+        let (kernel, grid) = naiad::cuda::flush_kernel(&gpu);
+        let compiled = Compiler::get().and_then(|it| it.compile(&kernel, &gpu.architecture()));
+        fault(&compiled.map_err(|error| error.to_string())?, grid.threads).map_or(Ok(()), Err)?;
+    }
+    Ok(())
 }
 
 /// Gives a summary and the SASS.

@@ -6,10 +6,10 @@
 use std::time::{Duration, Instant};
 
 use super::backend::Plan;
-use super::driver::{Current, Device, Event, call};
+use super::driver::{Current, Event, call};
 use super::launch::{self, Target};
 use super::modules::Module;
-use super::program::{Grid, Kernel};
+use super::program::{Gpu, Grid, Kernel};
 use crate::backend::{Host, Operands};
 use crate::{Error, Result};
 
@@ -25,9 +25,10 @@ const MAX_HOLD: Duration = Duration::from_millis(1);
 const SCRATCH_STEP: usize = 64 << 20;
 const ALIGNMENT: usize = 256;
 
-pub(super) fn flush_kernel(device: &Device) -> (Kernel, Grid) {
+/// The kernel that runs before each sample.
+pub fn flush_kernel(gpu: &Gpu) -> (Kernel, Grid) {
     let kernel = Kernel { name: "naiad_flush".into(), source: include_str!("flush.cu").into() };
-    (kernel, Grid::new(2 * device.gpu.multiprocessors, 512, 0))
+    (kernel, Grid::new(2 * gpu.multiprocessors, 512, 0))
 }
 
 #[repr(C)]
