@@ -56,7 +56,7 @@ def check_first_and_last(call: Call, target: Target, samples: int) -> None:
     ("call", "gib"),
     [
         (gated_proj((65_600, 64), 32_768), 28),
-        (Convolution((8_200, 16, 128, 128), 8, 3, stride=2, padding=1).forward(), 16),
+        (Convolution((8_200, 16, 128, 128), 8, 3, stride=2, padding=1).forward(), 12),
     ],
     ids=["gated_proj", "conv"],
 )
@@ -82,11 +82,11 @@ def test_a_sum_over_a_very_large_batch(device: str) -> None:
     check_gradients(Convolution((70_000, 3, 4, 4), 8, 3).forward(), Target(device))
 
 
-@pytest.mark.parametrize("call", [Convolution((3, 8, 6, 8), 16, 3).forward(), linear((3, 64), 48)])
-def test_a_small_view_that_spans_2_to_the_32_elements(call: Call, device: str) -> None:
+@pytest.mark.parametrize("call", [Convolution((2, 8, 6, 8), 16, 3).forward(), linear((2, 64), 96)])
+def test_a_small_view_that_spans_2_to_the_31_elements(call: Call, device: str) -> None:
     """On a CPU only the pages that are touched take memory."""
     if device == "cuda":
-        require_memory(device, 9 * GIB)
+        require_memory(device, 5 * GIB)
     target = Target(device, "bfloat16")
     tensors = call.tensors(target)
     name, dense = next(iter(tensors.items()))

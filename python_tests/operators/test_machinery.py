@@ -4,6 +4,7 @@ import io
 
 import pytest
 import torch
+from torch._dynamo import compiled_autograd
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch._subclasses import FakeTensorMode
 from torch.export import Dim
@@ -65,6 +66,16 @@ def test_a_compiled_call_refuses_bad_sizes() -> None:
     compiled = torch.compile(torch.ops.triton.linear, backend="aot_eager", dynamic=True)
     with pytest.raises(RuntimeError, match="triton::linear: x: expected a last size of 6"):
         compiled(torch.ones(4, 5), torch.ones(7, 6))
+
+
+def test_compiled_autograd_refuses_an_eager_forward_pass() -> None:
+    torch.compiler.reset()
+    loss = torch.ops.triton.linear(torch.ones(4, 6), torch.ones(7, 6, requires_grad=True)).sum()
+    with (
+        compiled_autograd._enable(torch.compile(backend="eager")),
+        pytest.raises(RuntimeError, match="not implemented: NaiadLinearBackward"),
+    ):
+        loss.backward()
 
 
 def test_export_with_dynamic_sizes(device: str) -> None:
