@@ -35,17 +35,12 @@ DEVICE void stage_filters(const Params& p, Index channel_block) {
     float* places[BATCH];
 #pragma unroll
     for (int n = 0; n < BATCH; ++n) {
-      u32 rest = smaller<u32>(first + n * THREADS, ROWS - 1);
-      const auto digit = [&](u32 radix) {
-        const int lowest = rest % radix;
-        rest /= radix;
-        return lowest;
-      };
+      Digits digits = {smaller<u32>(first + n * THREADS, ROWS - 1)};
       Tap tap = {};
-      tap.at[1] = digit(p.filter(1));
-      tap.at[0] = digit(p.filter(0));
-      tap.channel = digit(p.source_channels);
-      const int out = digit(OUTS), lane = rest;
+      tap.at[1] = digits.take(p.filter(1));
+      tap.at[0] = digits.take(p.filter(0));
+      tap.channel = digits.take(p.source_channels);
+      const int out = digits.take(OUTS), lane = digits.rest;
       const Element* row = p.weight + tap.offset(p, first_channel(p, channel_block, lane) + out);
 #pragma unroll
       for (int s = 0; s < STEP_COLUMNS; ++s) weights[n][s] = row[s * p.weight_stride(4)];
@@ -74,10 +69,10 @@ DEVICE void for_each_sum(Sums& sums, Visit visit) {
 // `next` comes holding the window of the slice's first step.
 DEVICE void add_steps(const Params& p, Sums& sums, const Tile& tile, Window& next, Seat seat) {
 #pragma unroll 1
-  for (int turn = 0; turn < STEPS; turn += SLICES) {
+  for (int turn = 0; turn < p.steps; turn += SLICES) {
     const int step = turn + seat.slice;
     const Window window = next;
-    if (turn + SLICES < STEPS) next.fetch(p.source, tile.in_source(step + SLICES));
+    if (turn + SLICES < p.steps) next.fetch(p.source, tile.in_source(step + SLICES));
     const Quad* filter = filters_of(seat.lane) + step * STEP_QUADS;
     tile.for_each_product(window, [&](int weight, int out, int i, int j, float value) {
       const Quad quad = filter[weight / 4];
@@ -126,7 +121,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   const Index channel_block = take_digit(item_block, p.channel_blocks);
   const u32 channel = first_channel(p, channel_block, seat.lane);
   await_prior_grid();
-  release_next_grid();
+  if (p.releases_early) release_next_grid();
 
   Index first_item = item_block * ROUNDS * ITEMS;
   const auto own_tile = [&] {

@@ -81,6 +81,17 @@ DEVICE int weight_number(int in, int row, int out, int column) {
   return ((in % PAIRED_INS * STEP_ROWS + row % STEP_ROWS) * OUTS + out) * STEP_COLUMNS + column;
 }
 
+// Takes a flat index apart, lowest digit first. Unsigned division by a constant is the cheaper one.
+struct Digits {
+  u32 rest;
+
+  DEVICE int take(u32 radix) {
+    const int lowest = rest % radix;
+    rest /= radix;
+    return lowest;
+  }
+};
+
 // A thread's place in its block.
 struct Seat {
   const int lane = threadIdx.x % LANES;

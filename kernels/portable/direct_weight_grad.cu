@@ -9,29 +9,47 @@
 
 using Gradient = Patch<TargetRun, OUTS, 0, TILE_ROWS - 1, 0, TILE_COLUMNS - 1>;
 
-// Puts the totals of neighbouring threads in different banks.
-constexpr int PITCH = ceil_div(THREADS, 32) * 32 + LANES % 32;
+// Odd, so that neighbouring weights are in different banks.
+constexpr int PITCH = THREADS | 1;
 static_assert(STEP_WEIGHTS * PITCH * sizeof(float) <= SHARED_BYTES, "every thread's sums must fit");
 
-// The inverse of `weight_number`.
-DEVICE Index offset_of(const Params& p, u32 channel, int step, u32 number) {
-  Tap tap = Tap::first_of(step);
-  tap.at[2] = number % STEP_COLUMNS;
-  number /= STEP_COLUMNS;
-  tap.at[1] += number / OUTS % STEP_ROWS;
-  tap.channel += number / OUTS / STEP_ROWS;
-  return tap.offset(p, channel + number % OUTS);
+// Adds `parts[weight][thread]` over the items. Threads take the weights in PyTorch's order.
+DEVICE void store_totals(const Params& p, const float* parts, Index channel_block, int first_step,
+                         Index split) {
+#pragma unroll 1
+  for (u32 index = threadIdx.x; index < p.block_weights; index += THREADS) {
+    Digits digits = {index};
+    const int column = digits.take(STEP_COLUMNS), row = digits.take(STEP_ROWS);
+    const int in = digits.take(PAIRED_INS), slice = digits.take(SLICES);
+    const int out = digits.take(OUTS), lane = digits.rest;
+    if (!has_channels(p, channel_block, lane)) return;
+
+    const float* first =
+        parts + weight_number(in, row, out, column) * PITCH + slice * SLICE_THREADS;
+    float total = 0;
+#pragma unroll 32
+    for (int item = 0; item < ITEMS; ++item) total += first[item * LANES + lane];
+
+    Tap tap = Tap::first_of(first_step + slice);
+    tap.channel += in, tap.at[1] += row, tap.at[2] = column;
+    const Index offset = tap.offset(p, first_channel(p, channel_block, lane) + out);
+    if (SPLIT) {
+      p.partials[split * p.elements + offset] = total;
+    } else {
+      p.result[offset] = narrow<Element>(total);
+    }
+  }
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS)
     KERNEL_NAME(const __grid_constant__ Params p) {
   const Seat seat;
   Index split = blockIdx.x;
-  const int step = take_digit(split, STEPS / SLICES) * SLICES + seat.slice;
+  const int first_step = take_digit(split, STEPS / SLICES) * SLICES;
   const Index channel_block = take_digit(split, p.channel_blocks);
   const u32 channel = first_channel(p, channel_block, seat.lane);
   await_prior_grid();
-  release_next_grid();
+  if (p.releases_early) release_next_grid();
 
   float sums[STEP_WEIGHTS] = {};
 #pragma unroll 1
@@ -40,28 +58,16 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     Gradient gradient;
     Window window;
     gradient.fetch(p.target, tile.in_target());
-    window.fetch(p.source, tile.in_source(step));
+    window.fetch(p.source, tile.in_source(first_step + seat.slice));
     tile.for_each_product(window, [&](int weight, int out, int i, int j, float value) {
       sums[weight] += gradient.at(out, i, j) * value;
     });
   }
 
+  release_next_grid();
   float* parts = reinterpret_cast<float*>(shared_memory());
 #pragma unroll
   for (int n = 0; n < STEP_WEIGHTS; ++n) parts[n * PITCH + threadIdx.x] = sums[n];
   __syncthreads();
-  if (!has_channels(p, channel_block, seat.lane)) return;
-  for (int n = seat.item; n < STEP_WEIGHTS; n += ITEMS) {
-    const float* first = parts + n * PITCH + seat.slice * SLICE_THREADS + seat.lane;
-    float chains[4] = {};
-#pragma unroll
-    for (int item = 0; item < ITEMS; ++item) chains[item % 4] += first[item * LANES];
-    const float total = (chains[0] + chains[1]) + (chains[2] + chains[3]);
-    const Index offset = offset_of(p, channel, step, n);
-    if (SPLIT) {
-      p.partials[split * p.elements + offset] = total;
-    } else {
-      p.result[offset] = narrow<Element>(total);
-    }
-  }
+  store_totals(p, parts, channel_block, first_step, split);
 }

@@ -11,6 +11,7 @@
 //! | `gpu` | Every candidate of the stand-in's cases, on the GPU. Ignored where there is none. |
 //! | `sanitizers` | Each kernel under `compute-sanitizer`'s memcheck, racecheck and synccheck. Ignored by default. |
 //! | `timings` | Prints every candidate's time on the GPU. Ignored by default. |
+//! | `candidates` | Prints the candidates, and runs none. Ignored by default. |
 //!
 //! The first two take a sample of the candidates, unless one of the first four variables is set.
 //!
@@ -61,6 +62,7 @@ fn main() -> ExitCode {
         check("gpu", gpu::check, has_gpu),
         check("sanitizers", gpu::sanitize, false),
         check("timings", gpu::time, false),
+        check("candidates", trials::list, false),
     ];
     // Each check uses every core.
     let arguments = Arguments { test_threads: Some(1), ..Arguments::from_args() };

@@ -75,6 +75,15 @@ pub fn of(cases: Vec<Case>) -> Vec<Trial> {
     trials
 }
 
+pub fn list() -> Outcome<()> {
+    of(chosen_cases(cases::layers("multiprocessors=132"))).iter().try_for_each(|trial| {
+        let launches = trial.program()?.launches;
+        let grids = launches.iter().map(|it| format!("{}x{}", it.grid.blocks, it.grid.threads));
+        println!("{} {}", trial.label, grids.collect::<Vec<_>>().join(" "));
+        Ok(())
+    })
+}
+
 /// Keeps each case's first candidate of each family, and one other that changes from case to case.
 pub fn thin(trials: &mut Vec<Trial>) {
     let mut keep = Vec::new();

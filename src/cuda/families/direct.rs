@@ -4,7 +4,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::direct_tile::{Run, Shape, Tile};
+use super::direct_tile::{MOST_PRODUCTS, Run, Shape, Tile};
 use super::epilogue::Epilogue;
 use super::portable_conv::largest_offset;
 use super::{Target, direct_search};
@@ -48,9 +48,9 @@ impl Block {
 
     pub fn shared_bytes(&self, tile: &Tile) -> usize {
         let sums = if tile.conv.pass == ConvPass::WeightGrad {
-            tile.step_weights() * (self.threads().next_multiple_of(32) + self.lanes % 32)
+            tile.step_weights() * (self.threads() | 1)
         } else {
-            let filter = 4 * (tile.steps() * tile.step_weights().div_ceil(4) | 1);
+            let filter = 4 * ((tile.steps() * tile.step_weights().div_ceil(4)) | 1);
             self.lanes * (filter + self.items * (self.slices - 1) * tile.elements())
         };
         sums * size_of::<f32>()
@@ -75,6 +75,20 @@ impl Block {
         (self.item_blocks(tile) * channel_blocks).saturating_mul(step_blocks)
     }
 
+    /// An estimate of how many run at once on a multiprocessor.
+    pub fn resident(&self, tile: &Tile, target: Target) -> usize {
+        let warps = 4 * (512 / tile.registers(self.slices).next_multiple_of(8));
+        let by_shared = target.gpu.shared_bytes / (self.shared_bytes(tile) + 1024);
+        (warps / self.threads().div_ceil(32)).min(by_shared).max(1)
+    }
+
+    /// A grid that starts early gets whichever places are free, and so is spread unevenly. That is
+    /// harmless only if it fits beside this one, or has waves enough to even itself out.
+    fn releases_early(&self, tile: &Tile, target: Target) -> bool {
+        let wave = target.gpu.multiprocessors * self.resident(tile, target);
+        !(wave / 2 + 1..3 * wave).contains(&self.count(tile))
+    }
+
     pub fn check(&self, tile: &Tile, target: Target) -> Result<()> {
         let counts = [self.lanes, self.items, self.slices];
         require(counts.iter().all(|n| (1..=MOST_THREADS).contains(n)), "no such block")?;
@@ -82,7 +96,7 @@ impl Block {
         require((1..=1 << 16).contains(&self.repeats), "the repeats are out of range")?;
         require(tile.steps().is_multiple_of(self.slices), "slices must divide the steps")?;
         let registers = tile.registers(self.slices) * self.threads().next_multiple_of(128);
-        require(registers <= 3 << 14, "the block needs too many registers")?;
+        require(registers <= 15 << 12, "the block needs too many registers")?;
         require(self.shared_bytes(tile) <= target.gpu.shared_bytes, "the filters do not fit")?;
         require(self.count(tile) < 1 << 31, "the grid is too large")
     }
@@ -135,7 +149,18 @@ pub(super) fn program(conv: &ConvProblem, tiles: &Tiles, target: Target) -> Resu
         .constant("SLICES", block.slices)
         .constant("ROUNDS", if is_weight_grad { 1 } else { block.repeats })
         .fixed("channel_blocks", tile.channel_sets().div_ceil(block.lanes))
+        .value("releases_early", block.releases_early(&tile, target).into())
         .value("splits", splits);
+    // The compiler unrolls a loop of known length whatever it is told, so long ones are run-time.
+    if is_weight_grad {
+        launch.value("block_weights", block.lanes * block.slices * tile.step_weights());
+    } else if tile.steps() > block.slices
+        && tile.steps() / block.slices * tile.products() > MOST_PRODUCTS
+    {
+        launch.value("steps", tile.steps());
+    } else {
+        launch.fixed("steps", tile.steps());
+    }
     let grid = Grid::new(block.count(&tile), block.threads(), block.shared_bytes(&tile));
     program.launches.push(launch.finish(grid));
     epilogue.finish(&mut program, partials, target);

@@ -10,7 +10,7 @@ const CANDIDATES: usize = 8;
 const LINE_BYTES: f64 = 128.0;
 /// Bytes for each multiprocessor and cycle.
 const MEMORY_RATE: f64 = 13.0;
-const L2_RATE: f64 = 24.0;
+const L2_RATE: f64 = 28.0;
 const MEMORY_LATENCY: f64 = 900.0;
 const L2_LATENCY: f64 = 400.0;
 
@@ -79,14 +79,27 @@ fn shapes(conv: &ConvProblem) -> Vec<Shape> {
     shapes
 }
 
-fn blocks(tile: &Tile, target: Target) -> Vec<Block> {
+/// Lanes suit adjacent channels, a line or a whole pixel of them, and grids with few tiles.
+fn lane_counts(tile: &Tile) -> Vec<usize> {
     let sets = tile.channel_sets();
-    let lanes = |wanted: usize| {
-        (wanted..2 * wanted).find(|lanes| sets.is_multiple_of(*lanes)).unwrap_or(wanted).min(sets)
+    let set_bytes = tile.shape.outs * tile.conv.numerics.dtype.bytes();
+    let channels_last = [tile.source, tile.target].iter().any(|side| side.layout.strides[1] == 1);
+    if !channels_last && tile.count() >= 256 {
+        return vec![1];
+    }
+    let fitted = |wanted: usize| {
+        let suits = |n: &usize| sets.is_multiple_of(*n) && (n * set_bytes).is_multiple_of(32);
+        (wanted..=(3 * wanted).min(64)).find(suits).unwrap_or(wanted).min(sets)
     };
-    let line = (128 / (tile.shape.outs * tile.conv.numerics.dtype.bytes())).min(32);
-    let mut lanes = [1, lanes(line.div_ceil(2)), lanes(line)].to_vec();
-    lanes.dedup();
+    let line = (128 / set_bytes).min(32);
+    let mut counts = vec![1, fitted(line.div_ceil(2)), fitted(line)];
+    counts.extend((sets <= 48).then_some(sets));
+    counts.dedup();
+    counts
+}
+
+fn blocks(tile: &Tile, target: Target) -> Vec<Block> {
+    let lanes = lane_counts(tile);
     let mut blocks = Vec::new();
     for slices in divisors(tile.steps(), 16).filter(|&slices| tile.fits_a_thread(slices)) {
         for (lanes, threads) in lanes.iter().flat_map(|&lanes| [(lanes, 128), (lanes, 256)]) {
@@ -94,7 +107,7 @@ fn blocks(tile: &Tile, target: Target) -> Vec<Block> {
             let slice_threads = (threads / slices / 32).max(1) * 32;
             let block = Block { lanes, items: (slice_threads / lanes).max(1), slices, repeats: 1 };
             let repeats = if tile.conv.pass == ConvPass::WeightGrad {
-                let wave = target.gpu.multiprocessors * resident_blocks(tile, &block, target);
+                let wave = target.gpu.multiprocessors * block.resident(tile, target);
                 let waves = [wave / 4, wave / 2, wave, 2 * wave, 4 * wave];
                 waves.map(|blocks| (blocks / block.count(tile)).max(1))
             } else {
@@ -104,12 +117,6 @@ fn blocks(tile: &Tile, target: Target) -> Vec<Block> {
         }
     }
     blocks
-}
-
-fn resident_blocks(tile: &Tile, block: &Block, target: Target) -> usize {
-    let warps = 4 * (512 / tile.registers(block.slices).next_multiple_of(8));
-    let by_shared = target.gpu.shared_bytes / (block.shared_bytes(tile) + 1024);
-    (warps / block.threads().div_ceil(32)).min(by_shared).max(1)
 }
 
 /// A warp's instructions, and its cycles in L1 and shared memory.
@@ -188,25 +195,37 @@ fn cycles(tile: &Tile, block: &Block, target: Target) -> f64 {
     let multiprocessors = target.gpu.multiprocessors as f64;
     let blocks = (block.count(tile) as f64 / multiprocessors).ceil();
     let warps = blocks * block.threads().div_ceil(32) as f64;
-    let waves = (blocks / resident_blocks(tile, block, target) as f64).ceil();
+    let resident = block.resident(tile, target) as f64;
+    let waves = (blocks / resident).ceil();
     let [source_bytes, target_bytes] = [tile.source, tile.target].map(|side| {
         let planes = tile.conv.batch * tile.conv.groups * side.channels;
         let pixels = side.sizes.iter().product::<usize>();
         planes as f64 * pixels as f64 * tile.conv.numerics.dtype.bytes() as f64 / multiprocessors
     });
-    let source_reads = tile.target.channels.div_ceil(tile.shape.outs * block.lanes) as f64;
+    // L1 serves the rows that windows share only to tiles of the same block.
+    let block_rows = (block.items / tile.counts()[2]).max(1) * tile.rows.pitch;
+    let halo = if is_weight_grad && tile.shape.steps_rows { 0 } else { tile.conv.axes[1].reach() };
+    let source_reads = tile.target.channels.div_ceil(tile.shape.outs * block.lanes) as f64
+        * (1.0 + halo as f64 / block_rows as f64);
+    // Memory is slower in pieces, such as a part of each pixel's channels.
+    let piece = (block.lanes * tile.shape.outs * tile.conv.numerics.dtype.bytes()) as f64;
+    let is_cut = tile.target.layout.strides[1] == 1 && block.lanes < tile.channel_sets();
+    let memory_rate = MEMORY_RATE / if is_cut { 1.0 + 24.0 / piece } else { 1.0 };
     let target_reads = if is_weight_grad { turns } else { 1.0 };
     let limits = [
         warps * work.issue / 4.0,
         warps * work.l1,
         waves * chain,
-        (source_bytes + target_bytes) / MEMORY_RATE,
+        (source_bytes + target_bytes) / memory_rate,
         (source_bytes * source_reads + target_bytes * target_reads) / L2_RATE,
     ];
     let adding = match block.item_blocks(tile) {
         splits if is_weight_grad && splits > 1 => 2500.0 + splits as f64 / 64.0 * L2_LATENCY,
         _ => 0.0,
     };
-    // The limits overlap, but never wholly.
-    limits.iter().map(|limit| limit * limit).sum::<f64>().sqrt() + adding
+    // The limits overlap, but never wholly, and the last wave thins out as its blocks end.
+    let overlapped = limits.iter().map(|limit| limit.powi(3)).sum::<f64>().cbrt();
+    // A block's warps start together, so only other blocks can hide its first wait.
+    let starts = (waves - 1.0) * 2.0 * MEMORY_LATENCY / (resident * resident);
+    overlapped * (1.0 + 0.2 / waves) + starts + adding
 }

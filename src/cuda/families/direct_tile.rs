@@ -11,9 +11,9 @@ use crate::{Error, Result};
 /// The longest side of a tile.
 pub const LONGEST_SIDE: usize = 16;
 /// Longer unrolled code compiles slowly, and leaves the instruction cache.
-const MOST_PRODUCTS: usize = 1600;
+pub const MOST_PRODUCTS: usize = 1600;
 const MOST_WINDOW_ELEMENTS: usize = 512;
-const MOST_REGISTERS: usize = 184;
+const MOST_REGISTERS: usize = 232;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Shape {
@@ -224,16 +224,17 @@ impl<'a> Tile<'a> {
 
     /// An estimate of a thread's registers.
     pub fn registers(&self, slices: usize) -> usize {
-        let common = 24 + self.elements() + self.window_words + self.columns.runs(1);
+        let common = 24 + self.elements() + self.columns.runs(1);
         if self.conv.pass == ConvPass::WeightGrad {
-            return common + self.step_weights();
+            // The compiler loads a large window as it goes.
+            return common + self.window_words.min(64) + self.step_weights();
         }
         let next_window = if self.steps() > slices { self.window_words } else { 0 };
         let kept_weights = match self.shape.rows.min(self.step_rows()) {
             1 => 8,
             rows => rows * self.step_weights() / self.step_rows() / self.shape.ins,
         };
-        common + next_window + kept_weights
+        common + self.window_words + next_window + kept_weights
     }
 
     pub fn fits_a_thread(&self, slices: usize) -> bool {
