@@ -7,6 +7,8 @@
 pub mod conv;
 pub mod epilogue_grad;
 pub mod matmul;
+#[cfg(test)]
+mod tests;
 mod view;
 
 use std::fmt::Display;
