@@ -3,7 +3,6 @@
 use super::direct::{Block, Tiles};
 use super::direct_tile::{LONGEST_SIDE, Run, Shape, Side, Tile};
 use super::{Target, cheapest, common_power_of_two, unit_elements};
-use crate::backend::Sizes;
 use crate::problem::{ConvPass, ConvProblem};
 
 const CANDIDATES: usize = 8;
@@ -16,11 +15,7 @@ const L2_LATENCY: f64 = 400.0;
 
 /// The best block of each of the most promising shapes, best first.
 pub(super) fn best_tiles(conv: &ConvProblem, target: Target) -> Vec<Tiles> {
-    let mut conv = *conv;
-    if target.sizes == Sizes::Varying {
-        forget_image_size(&mut conv);
-    }
-    let tiles = shapes(&conv).into_iter().flat_map(|shape| Tile::new(&conv, shape, target.sizes));
+    let tiles = shapes(conv).into_iter().flat_map(|shape| Tile::new(conv, shape, target.sizes));
     let best_of_shape = tiles.filter_map(|tile| {
         let blocks = blocks(&tile, target).into_iter();
         blocks
@@ -29,19 +24,6 @@ pub(super) fn best_tiles(conv: &ConvProblem, target: Target) -> Vec<Tiles> {
             .min_by(|a, b| a.1.total_cmp(&b.1))
     });
     cheapest(CANDIDATES, best_of_shape)
-}
-
-/// Puts a typical image in the real one's place, so that every size gets the same kernel.
-fn forget_image_size(conv: &mut ConvProblem) {
-    let rank = conv.axes.iter().filter(|axis| axis.input > 1).count();
-    for axis in conv.axes.iter_mut().filter(|axis| axis.input > 1) {
-        axis.input = [3000, 60, 30][rank - 1] + axis.reach();
-    }
-    for layout in [&mut conv.input, &mut conv.output] {
-        for stride in layout.strides[..4].iter_mut().filter(|stride| **stride > 1) {
-            *stride = 1 << 12;
-        }
-    }
 }
 
 fn divisors(number: usize, most: usize) -> impl Iterator<Item = usize> + Clone {

@@ -12,6 +12,7 @@ mod portable;
 mod portable_conv;
 mod portable_matmul;
 mod repack;
+mod size_class;
 mod stream;
 
 use serde::{Deserialize, Serialize};
@@ -45,6 +46,11 @@ pub enum Config {
 pub fn candidates(problem: &Problem, sizes: Sizes, gpu: &Gpu) -> Vec<Config> {
     let target = Target { gpu, sizes };
     let proposed = match problem {
+        Problem::Conv(conv) if sizes == Sizes::Varying => {
+            let typical = conv_candidates(&size_class::typical(conv), target);
+            let suits = |best| program(problem, best, sizes, gpu).is_ok();
+            if typical.first().is_some_and(suits) { typical } else { conv_candidates(conv, target) }
+        }
         Problem::Conv(conv) => conv_candidates(conv, target),
         Problem::Matmul(matmul) => matmul_candidates(matmul, target),
         Problem::EpilogueGrad(_) => vec![Config::EpilogueGrad],

@@ -1,0 +1,35 @@
+//! With varying sizes, tiles are chosen for a typical image, so that a layer needs few kernels.
+
+use crate::problem::{Axis, ConvLayout, ConvProblem};
+
+/// The typical output images have this many pixels, times a power of [`CLASS_RATIO`].
+const SMALLEST_CLASS: f64 = 14.0 * 14.0;
+const CLASS_RATIO: f64 = 16.0;
+
+/// The same layer on the square image of the nearest class.
+pub fn typical(conv: &ConvProblem) -> ConvProblem {
+    let class = (conv.output_pixels() as f64 / SMALLEST_CLASS).log(CLASS_RATIO).round().max(0.0);
+    let varies = |axis: &Axis| axis.input > 1 && axis.output() > 1;
+    let rank = conv.axes.iter().filter(|axis| varies(axis)).count().max(1);
+    let side = (SMALLEST_CLASS * CLASS_RATIO.powf(class)).powf(1.0 / rank as f64).round() as usize;
+    let mut typical = *conv;
+    for axis in typical.axes.iter_mut().filter(|axis| varies(axis)) {
+        let input = (side * axis.stride + axis.reach()).saturating_sub(2 * axis.padding);
+        // A vast stride must not make a vast image.
+        axis.input = input.clamp(2, 128 * axis.input);
+    }
+    typical.input = dense_like(&conv.input, typical.input_shape());
+    typical.output = dense_like(&conv.output, typical.output_shape());
+    typical
+}
+
+/// Keeps the order of the dimensions, and the step between the closest elements.
+fn dense_like(layout: &ConvLayout, shape: [usize; 5]) -> ConvLayout {
+    let mut order: Vec<usize> = (0..5).filter(|&i| layout.strides[i] > 0).collect();
+    order.sort_by_key(|&i| layout.strides[i]);
+    let mut dense = *layout;
+    for pair in order.windows(2) {
+        dense.strides[pair[1]] = dense.strides[pair[0]].saturating_mul(shape[pair[0]]);
+    }
+    dense
+}
