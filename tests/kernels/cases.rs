@@ -2,7 +2,7 @@
 
 use fastrand::Rng;
 
-const PASSES: &str = "forward|input_grad|weight_grad";
+pub const PASSES: &str = "forward|input_grad|weight_grad";
 
 const CONVOLUTIONS: &[&str] = &[
     // Wide filters at stride 1, ragged in every dimension.

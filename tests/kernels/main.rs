@@ -7,13 +7,16 @@
 //! | Check | What it does |
 //! |---|---|
 //! | `stand_in` | `g++` compiles the kernels against a stand-in GPU, which checks every access and reports deadlocks. Results are compared with float64. |
+//! | `faults` | The stand-in reports each mistake of a kernel that makes them on purpose. |
+//! | `edits` | A configuration with one field changed is refused, or is right on the stand-in. |
+//! | `varying_sizes` | A layer needs few kernels for many image sizes. |
 //! | `machine_code` | NVRTC compiles each family for sm_80, sm_89, sm_90a and sm_120. Spills, serialised `wgmma` and a missing matrix instruction fail. |
 //! | `gpu` | Every candidate of the stand-in's cases, on the GPU. Ignored where there is none. |
 //! | `sanitizers` | Each kernel under `compute-sanitizer`'s memcheck, racecheck and synccheck. Ignored by default. |
 //! | `timings` | Prints every candidate's time on the GPU. Ignored by default. |
 //! | `candidates` | Prints the candidates, and runs none. Ignored by default. |
 //!
-//! The first two take a sample of the candidates, unless one of the first four variables is set.
+//! `stand_in`, `edits` and `machine_code` take a sample, unless one of the first four variables is set.
 //!
 //! | Variable | Effect |
 //! |---|---|
@@ -29,6 +32,7 @@
 
 mod case;
 mod cases;
+mod choices;
 mod fixture;
 mod gpu;
 mod machine_code;
@@ -58,6 +62,9 @@ fn main() -> ExitCode {
     };
     let checks = vec![
         check("stand_in", stand_in::check, true),
+        check("faults", stand_in::faults::check, true),
+        check("edits", choices::check_edits, true),
+        check("varying_sizes", choices::check_varying_sizes, true),
         check("machine_code", machine_code::check, true),
         check("gpu", gpu::check, has_gpu),
         check("sanitizers", gpu::sanitize, false),

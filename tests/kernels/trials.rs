@@ -23,6 +23,12 @@ pub struct Trial {
 }
 
 impl Trial {
+    /// The same case with another configuration.
+    pub fn with(&self, config: Config, note: &str) -> Self {
+        let label = label(&self.case, note, &config);
+        Self { case: self.case.clone(), config, label, fixture: self.fixture.clone() }
+    }
+
     pub fn program(&self) -> Outcome<Program> {
         let Case { problem, sizes, gpu, .. } = &*self.case;
         families::program(problem, &self.config, *sizes, gpu).map_err(|error| error.to_string())
@@ -35,6 +41,10 @@ impl Trial {
     pub fn fixture(&self) -> &Fixture {
         self.fixture.get_or_init(|| Fixture::new(&self.case.problem))
     }
+}
+
+fn label(case: &Case, note: &str, config: &Config) -> String {
+    format!("{} {note} {}", case.text, serde_json::to_string(config).unwrap().replace('"', ""))
 }
 
 pub fn setting(name: &str) -> Option<String> {
@@ -65,8 +75,7 @@ pub fn of(cases: Vec<Case>) -> Vec<Trial> {
         let candidates = families::candidates(&case.problem, case.sizes, &case.gpu);
         assert!(!candidates.is_empty(), "no candidate for `{}`", case.text);
         for (rank, config) in candidates.into_iter().enumerate() {
-            let fields = serde_json::to_string(&config).unwrap().replace('"', "");
-            let label = format!("{} #{rank} {fields}", case.text);
+            let label = label(&case, &format!("#{rank}"), &config);
             trials.push(Trial { case: case.clone(), config, label, fixture: Arc::clone(&fixture) });
         }
     }

@@ -2,6 +2,7 @@
 
 mod build;
 pub mod driver;
+pub mod faults;
 
 use std::io::Write;
 use std::process::{Command, Stdio};
@@ -10,17 +11,20 @@ use naiad::cuda::program::{Binding, Buffer, Gpu, Program};
 use naiad::problem::Operand;
 
 use crate::fixture::Fixture;
-use crate::{Outcome, cases, trials};
+use crate::trials::{self, Trial};
+use crate::{Outcome, cases};
 
 pub fn check() -> Outcome<()> {
     let mut trials = trials::of(trials::chosen_cases(cases::ragged()));
     if !trials::are_chosen() {
         trials::thin(&mut trials);
     }
-    trials::check_all(&trials, |trial| {
-        let fixture = trial.fixture();
-        fixture.judge(&run(&trial.program()?, &trial.case.gpu, fixture)?)
-    })
+    trials::check_all(&trials, try_out)
+}
+
+pub fn try_out(trial: &Trial) -> Outcome {
+    let fixture = trial.fixture();
+    fixture.judge(&run(&trial.program()?, &trial.case.gpu, fixture)?)
 }
 
 /// The middle of a slot of addresses, as `machine/memory.cpp` divides them.

@@ -1,0 +1,103 @@
+//! How the families choose and refuse configurations.
+
+use std::collections::{BTreeSet, HashSet};
+use std::panic;
+
+use fastrand::Rng;
+use naiad::cuda::families::{self, Config};
+use serde_json::Value;
+
+use crate::case::Case;
+use crate::trials::{self, Trial};
+use crate::{Outcome, cases, stand_in};
+
+const IMAGE_SIZES: usize = 40;
+/// A layer's first three sizes get up to three kernels each, and 20 in all are promised.
+const MOST_VARYING_KERNELS: usize = 11;
+const EDITS_TO_RUN: usize = 24;
+
+const VARYING_LAYERS: [&str; 4] = [
+    "bf16 nchw|nhwc in=64 out=128 filter=3 pad=1",
+    "tf32 in=3 out=64 filter=7 stride=2 pad=3",
+    "bf16 nchw|nhwc groups=96 filter=7 pad=3",
+    "f32 in=6 out=16 filter=5",
+];
+
+/// A layer that keeps seeing new image sizes must stop compiling.
+pub fn check_varying_sizes() -> Outcome<()> {
+    let mut rng = Rng::with_seed(0);
+    let sizes = (0..IMAGE_SIZES).map(|_| format!("{}x{}", rng.usize(8..200), rng.usize(8..200)));
+    let sizes = sizes.collect::<Vec<_>>().join("|");
+    let mut failures = Vec::new();
+    for layer in VARYING_LAYERS {
+        let words = format!("{} {layer} batch=4 varying multiprocessors=132", cases::PASSES);
+        for of_layer in Case::expand(&format!("{words} size={sizes}")).chunks(IMAGE_SIZES) {
+            let mut kernels = HashSet::new();
+            for Case { problem, sizes, gpu, .. } in of_layer {
+                let first = families::candidates(problem, *sizes, gpu)[0];
+                let program = families::program(problem, &first, *sizes, gpu).expect("it applies");
+                kernels.extend(program.launches.into_iter().map(|launch| launch.kernel));
+            }
+            if trials::setting("VERBOSE").is_some() {
+                eprintln!("{}: {} kernels", of_layer[0].text, kernels.len());
+            }
+            if kernels.len() > MOST_VARYING_KERNELS {
+                failures.push(format!("{} kernels for `{}`", kernels.len(), of_layer[0].text));
+            }
+        }
+    }
+    if failures.is_empty() { Ok(()) } else { Err(failures.join("\n")) }
+}
+
+/// Stored choices may come back edited. Each edit is refused, or gives a kernel that is right.
+pub fn check_edits() -> Outcome<()> {
+    let mut originals = trials::of(trials::chosen_cases(cases::ragged()));
+    if !trials::are_chosen() {
+        trials::keep_one_of_each_kernel(&mut originals, |_, _| ());
+    }
+    let (mut accepted, mut panics) = (Vec::new(), BTreeSet::new());
+    for original in &originals {
+        for edited in edits(&serde_json::to_value(original.config).unwrap()) {
+            let Ok(config) = serde_json::from_value::<Config>(edited) else { continue };
+            let trial: Trial = original.with(config, "edited");
+            match panic::catch_unwind(panic::AssertUnwindSafe(|| trial.program())) {
+                Ok(Ok(_)) if config != original.config => accepted.push(trial),
+                Ok(_) => {}
+                Err(_) => drop(panics.insert(trial.label)),
+            }
+        }
+    }
+    if !panics.is_empty() {
+        return Err(format!("these panic:\n{}", Vec::from_iter(panics).join("\n")));
+    }
+    if !trials::are_chosen() {
+        Rng::with_seed(0).shuffle(&mut accepted);
+        accepted.truncate(EDITS_TO_RUN);
+    }
+    trials::check_all(&accepted, stand_in::try_out)
+}
+
+/// Every value that differs from this one in a single number or switch.
+fn edits(value: &Value) -> Vec<Value> {
+    let replacing = |key: &dyn Fn(&mut Value) -> &mut Value| {
+        let with = |edit| {
+            let mut whole = value.clone();
+            *key(&mut whole) = edit;
+            whole
+        };
+        edits(key(&mut value.clone())).into_iter().map(with).collect::<Vec<_>>()
+    };
+    match value {
+        Value::Bool(switch) => vec![(!switch).into()],
+        Value::Number(number) => {
+            let n = number.as_u64().expect("configurations hold counts");
+            BTreeSet::from([0, n / 2, n + 1, n * 2, 1 << 32, u64::MAX])
+                .into_iter()
+                .map(Value::from)
+                .collect()
+        }
+        Value::Array(items) => (0..items.len()).flat_map(|i| replacing(&|it| &mut it[i])).collect(),
+        Value::Object(map) => map.keys().flat_map(|key| replacing(&|it| &mut it[key])).collect(),
+        _ => Vec::new(),
+    }
+}
