@@ -114,8 +114,8 @@ impl Reach {
     /// The aligned runs of `length` pixels that have a used one.
     pub fn runs(&self, length: usize) -> usize {
         let used = self.used << self.first.rem_euclid(length as isize);
-        (0..length).fold(0, |any, i| any | used >> i & u128::MAX / ((1 << length) - 1)).count_ones()
-            as usize
+        let starts = u128::MAX / ((1 << length) - 1);
+        ((0..length).fold(0, |any, i| any | (used >> i)) & starts).count_ones() as usize
     }
 
     fn len(&self) -> usize {
