@@ -12,21 +12,9 @@ DEVICE Sum bias_of(const Params& p, int product, Index channel) {
 }
 
 // From products that have their biases to the result.
-DEVICE Sum combine(const Sum (&products)[PRODUCTS]) {
-  return GATED ? activate(products[0]) * products[PRODUCTS - 1] : activate(products[0]);
-}
+DEVICE Sum combine(Sum first, Sum last) { return GATED ? activate(first) * last : activate(first); }
 
 // Where a backward pass wants a product kept.
 DEVICE Element* saved_product(const Params& p, int product) {
   return product == 0 ? p.pre_activation : p.up;
-}
-
-// Writes one element of the result.
-DEVICE void finish(const Params& p, Index offset, Index channel, Sum (&products)[PRODUCTS]) {
-#pragma unroll
-  for (int product = 0; product < PRODUCTS; ++product) {
-    products[product] += bias_of(p, product, channel);
-    if (SAVES_PRODUCTS) saved_product(p, product)[offset] = narrow<Element>(products[product]);
-  }
-  p.result[offset] = narrow<Element>(combine(products));
 }

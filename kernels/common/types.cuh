@@ -73,3 +73,7 @@ enum class Pass { forward, input_grad, weight_grad };
 
 // How two consumer warpgroups divide the work: each tile by its rows or pixels, or tiles in turns.
 enum class Sharing { rows, pixels, turns };
+
+// What a factor of Hopper's product is: a matrix, a convolution's windows by their taps and
+// channels, its input channels by the filters' taps, or a batch's channels by all their pixels.
+enum class Form { matrix, windows, filters, images };

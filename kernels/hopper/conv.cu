@@ -30,6 +30,7 @@ constexpr int WEIGHT_BYTES = STAGE_TAPS * TAP_BYTES;
 constexpr int TAP_GROUPS = Params::taps(0) * Params::taps(1) * Params::taps(2) / STAGE_TAPS;
 constexpr int WEIGHTS_AT = SOURCE_STAGES * SOURCE_BYTES;
 constexpr int STAGING_AT = WEIGHTS_AT + WEIGHT_STAGES * WEIGHT_BYTES;
+constexpr int STAGING_BYTES = Scatter<Target, Stored>::STAGING_BYTES;
 static_assert(STAGING_AT + 2 * STAGING_BYTES + BARRIER_BYTES <= SHARED_BYTES, "the rings must fit");
 
 using SourceRing = Ring<SOURCE_STAGES>;
@@ -187,8 +188,9 @@ DEVICE void store_tile(const Params& p, const Sums& sums, const Job& job, int co
     float biases[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const Index own =
+      const Index position =
           first_row + threadIdx.x % WARPGROUP / 32 * 16 + half * 8 + threadIdx.x % 32 / 4;
+      const Index own = PAIRS_ROWS ? paired_row(position) : position;
       const Index channel =
           unfold<Target>(0, smaller<Index>(own, Target::folded_channels - 1)).channel;
       biases[half] = SPLIT ? 0 : bias_of(p, 0, job.group * Target::channels + channel);

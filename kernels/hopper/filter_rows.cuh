@@ -26,8 +26,3 @@ DEVICE Tap tap_of(int axis, Index r) {
   const Index rest = take_digit(reach, Params::reach_by_tap(axis));
   return {rest / Params::reach_by_channel(axis), reach};
 }
-
-// Where a row lies among the partial sums. A TF32 fragment holds adjacent rows 8 apart.
-DEVICE Index position_of(Index row) {
-  return sizeof(Element) == 2 ? row : row / 16 * 16 + row % 2 * 8 + row % 16 / 2;
-}

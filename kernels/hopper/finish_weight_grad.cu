@@ -47,8 +47,8 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   const bool exists = place.group < p.groups && place.filter < FILTERS;
   const Index column =
       place.group / MERGED * p.columns + place.group % MERGED * FILTERS + place.filter;
-  const float* first =
-      p.partials + (column / 8 * p.rows + position_of(row_of(place))) * 8 + column % 8;
+  const Index position = sizeof(Element) == 2 ? row_of(place) : paired_position(row_of(place));
+  const float* first = p.partials + (column / 8 * p.rows + position) * 8 + column % 8;
   await_prior_grid();
   release_next_grid();
 

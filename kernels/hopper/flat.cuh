@@ -28,6 +28,12 @@ DEVICE Unfolded unfold(Index outer, Index inner) {
   return unfolded;
 }
 
+// A lane of a `wgmma` fragment holds positions 8 apart. These put neighbouring rows there.
+DEVICE Index paired_position(Index row) { return (row & ~15) + (row & 1) * 8 + (row & 15) / 2; }
+DEVICE Index paired_row(Index position) {
+  return (position & ~15) + (position & 7) * 2 + (position & 8) / 8;
+}
+
 // One half of an element's place: that of its pixel, or that of its folded channel.
 struct Spot {
   Index offset;

@@ -6,7 +6,9 @@
 // A gate's two weights lie one after the other in the stage, and are one instruction's operand.
 // The two blocks of a cluster take neighbouring tiles, and each loads half of what they share.
 #include "common/epilogue.cuh"
+#include "hopper/matmul_load.cuh"
 #include "hopper/matmul_store.cuh"
+#include "hopper/matmul_swapped.cuh"
 #include "ptx/grid.cuh"
 
 constexpr int CONSUMERS = THREADS / WARPGROUP - 1;
@@ -16,7 +18,7 @@ constexpr int TILE_DEPTH = LINE_BYTES / sizeof(Element);
 constexpr int INPUT_BYTES = TILE_ROWS * LINE_BYTES;
 constexpr int WEIGHT_BYTES = TILE_COLUMNS * LINE_BYTES;
 constexpr int STAGE_BYTES = INPUT_BYTES + PRODUCTS * WEIGHT_BYTES;
-// A transposed factor comes in panels of 64 outer indices by TILE_DEPTH lines.
+// A transposed factor comes in square panels, of TILE_DEPTH lines.
 constexpr int PANEL_BYTES = TILE_DEPTH * LINE_BYTES;
 static_assert(STAGES * STAGE_BYTES + CONSUMERS * 4 * STORE_SLOTS * SLOT_BYTES + BARRIER_BYTES <=
                   SHARED_BYTES,
@@ -45,23 +47,6 @@ DEVICE Tile tile_of(const Params& p, Index job) {
           smaller<Index>(begin + p.split_depth, p.depth)};
 }
 
-// Loads a factor's OUTER rows in boxes of BOX. If the cluster shares it, each block loads every
-// other box, counted from `first_box`.
-template <int OUTER, int BOX, bool TRANSPOSED, bool SHARED>
-DEVICE void load_factor(u32 target, const TensorMap& map, int first, int depth, u32 barrier,
-                        int first_box) {
-#pragma unroll
-  for (int box = 0; box < OUTER / BOX; ++box) {
-    const int outer = first + box * BOX;
-    const int x = TRANSPOSED ? outer : depth, y = TRANSPOSED ? depth : outer;
-    if (!SHARED) {
-      load_box(target + box * BOX * LINE_BYTES, map, x, y, barrier);
-    } else if ((first_box + box) % 2 == blockIdx.x % 2) {
-      load_box_to_pair(target + box * BOX * LINE_BYTES, map, x, y, barrier);
-    }
-  }
-}
-
 DEVICE void produce(const Params& p) {
   Ring<STAGES> ring;
   for (Index job = blockIdx.x / CLUSTER; job < p.jobs; job += gridDim.x / CLUSTER) {
@@ -69,15 +54,18 @@ DEVICE void produce(const Params& p) {
     for (Index depth = tile.begin; depth < tile.end; depth += TILE_DEPTH, ring.advance()) {
       const u32 stage = shared_address(shared_memory()) + ring.stage * STAGE_BYTES;
       ring.await_empty();
-      barrier_arrive_expecting(ring.full(), STAGE_BYTES);
+      barrier_arrive_expecting(ring.full(),
+                               INPUT_BOXES * p.input_box * LINE_BYTES +
+                                   PRODUCTS * WEIGHT_BOXES * p.weight_box * LINE_BYTES);
 #pragma unroll
       for (int n = 0; n < PRODUCTS; ++n) {
-        load_factor<TILE_COLUMNS, WEIGHT_BOX, WEIGHT_TRANSPOSED, SHARES_WEIGHT>(
-            stage + INPUT_BYTES + n * WEIGHT_BYTES, p.maps[WEIGHT_MAP + n], tile.column, depth,
-            ring.full(), n * TILE_COLUMNS / WEIGHT_BOX);
+        const Delivery to = {stage + INPUT_BYTES + n * WEIGHT_BYTES, ring.full(),
+                             p.reads_weight_once != 0};
+        load_factor<WEIGHT_FORM, WEIGHT_BOXES, WEIGHT_TRANSPOSED, SHARES_WEIGHT>(
+            p, to, p.maps[WEIGHT_MAP + n], tile.column, depth, p.weight_box, n * WEIGHT_BOXES);
       }
-      load_factor<TILE_ROWS, INPUT_BOX, INPUT_TRANSPOSED, SHARES_INPUT>(
-          stage, p.maps[INPUT_MAP], tile.row, depth, ring.full(), 0);
+      load_factor<INPUT_FORM, INPUT_BOXES, INPUT_TRANSPOSED, SHARES_INPUT>(
+          p, {stage, ring.full()}, p.maps[INPUT_MAP], tile.row, depth, p.input_box, 0);
     }
   }
   // The other block's consumers still arrive at this block's barriers, so it must outlast them.
@@ -88,8 +76,8 @@ DEVICE void produce(const Params& p) {
 
 using Sums = float[ROW_BLOCKS][PRODUCTS * TILE_COLUMNS / 2];
 
-// With fewer than 64 rows in the stage, the instruction reads on into the weights. Those rows of
-// its result are never stored.
+// Past the input's last row the instruction reads whatever the stage holds. Those rows of its
+// result are never stored.
 DEVICE void multiply_stage(Sums& sums, int stage, int first_row) {
   const u32 address = shared_address(shared_memory()) + stage * STAGE_BYTES;
   const auto input = Descriptor::of(address + first_row * LINE_BYTES, PANEL_BYTES, 1024, true);
@@ -101,7 +89,7 @@ DEVICE void multiply_stage(Sums& sums, int stage, int first_row) {
   for (int step = 0; step < 4; ++step) {
 #pragma unroll
     for (int block = 0; block < ROW_BLOCKS; ++block) {
-      wgmma<Factor, INPUT_TRANSPOSED, WEIGHT_TRANSPOSED>(
+      wgmma<Factor, INPUT_TRANSPOSED && !SWAPPED, WEIGHT_TRANSPOSED>(
           sums[block], input.at(block * 64 * LINE_UNITS + step * step_units(INPUT_TRANSPOSED)),
           weight.at(step * step_units(WEIGHT_TRANSPOSED)));
     }
@@ -143,10 +131,7 @@ DEVICE void store_tile(const Params& p, RowStore& out, Sums& sums, const Tile& t
     }
     if (SPLIT) continue;
     put(p.result, RESULT_MAP, [&](int i) {
-      float products[PRODUCTS];
-#pragma unroll
-      for (int n = 0; n < PRODUCTS; ++n) products[n] = sums[block][n * TILE_COLUMNS / 2 + i];
-      return combine(products);
+      return combine(sums[block][i], sums[block][(PRODUCTS - 1) * TILE_COLUMNS / 2 + i]);
     });
   }
 }
@@ -171,16 +156,26 @@ DEVICE void consume(const Params& p, int warp) {
     Release used;
     for (int i = 0; i < stages; ++i, ring.advance()) {
       ring.await_full();
-      multiply_stage(sums, ring.stage, first_row);
-      wgmma_wait<1>();
-      used.settle();
+      if constexpr (SWAPPED) {
+        const u8* stage = shared_memory() + ring.stage * STAGE_BYTES;
+        multiply_swapped(sums, stage + first_row * LINE_BYTES, stage + INPUT_BYTES, used);
+      } else {
+        multiply_stage(sums, ring.stage, first_row);
+        wgmma_wait<1>();
+        used.settle();
+      }
       used = {ring.empty()};
     }
     if (ALTERNATE) turns.pass();
     wgmma_wait<0>();
     pin_registers(sums);
     used.settle();
-    store_tile(p, out, sums, tile, tile.row + first_row + warp % 4 * 16);
+    if constexpr (SWAPPED) {
+      Stored* matrix = SPLIT ? (Stored*)p.partials + tile.split * p.elements : (Stored*)p.result;
+      store_swapped(p, matrix, sums, tile.row + first_row, tile.column);
+    } else {
+      store_tile(p, out, sums, tile, tile.row + first_row + warp % 4 * 16);
+    }
   }
   out.drain();
 }

@@ -39,13 +39,14 @@ DEVICE Place place_of(Index index) {
 }
 
 DEVICE Element weight_at(const Params& p, const Place& place, Index folded_channel) {
-  const Unfolded row = unfold<Target>(place.target_phase, place.row);
+  const Index folded_row = PAIRS_ROWS ? paired_row(place.row) : place.row;
+  const Unfolded row = unfold<Target>(place.target_phase, folded_row);
   const Unfolded channel = unfold<Source>(place.source_phase, folded_channel);
   Index row_member = row.channel, member = channel.channel, tap = place.tap;
   Index offset = take_digit(row_member, Target::channels / MERGED) * p.row_stride;
   offset += take_digit(member, Source::channels / MERGED) * p.channel_stride;
   offset += (place.group * MERGED + row_member) * p.group_stride;
-  bool exists = place.row < Target::folded_channels && folded_channel < Source::folded_channels &&
+  bool exists = folded_row < Target::folded_channels && folded_channel < Source::folded_channels &&
                 (MERGED == 1 || member == row_member);
 #pragma unroll
   for (int axis = 2; axis >= 0; --axis) {

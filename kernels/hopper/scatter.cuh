@@ -1,7 +1,8 @@
 // A warpgroup's 64 folded channels by WIDTH flat pixels, from `wgmma`'s fragments to a tensor.
 //
 // They pass through shared memory, BATCH pixels at a time, as lines of `[pixel][adjacent channel]`,
-// which is how they lie in the tensor. Flat pixels that are padding are dropped.
+// which is how they lie in the tensor. If PAIRS_ROWS, the weights were packed so that each lane
+// holds two adjacent channels. Flat pixels that are padding are dropped.
 #pragma once
 
 #include "hopper/flat.cuh"
@@ -12,16 +13,17 @@ class Scatter {
   using Threads = Spread<View, WARPGROUP>;
   static constexpr int VECTOR = View::vector, ADJACENT = View::adjacent;
   static constexpr int BATCH = 128 / sizeof(Stored), LINES = 64 / ADJACENT;
-  // The margin spreads the lines over the banks, for the fragments' stores and the runs' loads.
-  static constexpr int MARGIN = sizeof(Stored) == 4 && ADJACENT == 1 ? 32 : 16;
-  static constexpr int LINE_BYTES = 128 * ADJACENT + MARGIN;
   static constexpr int PASSES = BATCH / VECTOR / Threads::RUN_THREADS;
   static constexpr int STEPS = LINES / Threads::LINE_THREADS;
   static constexpr int RUN_BYTES = VECTOR * ADJACENT * sizeof(Stored);
-  using Run = Choose<RUN_BYTES == 2, u16, Vector<u32, ceil_div(RUN_BYTES, 4)>>;
-  static_assert(LINES * LINE_BYTES <= STAGING_BYTES, "a batch must fit");
+  using Bits = Choose<sizeof(Stored) == 2, u16, u32>;
+  template <int BYTES>
+  using Words = Choose<BYTES == 2, u16, Vector<u32, ceil_div(BYTES, 4)>>;
+  using Run = Words<RUN_BYTES>;
 
  public:
+  static constexpr int STAGING_BYTES = LINES * STAGING_LINE_BYTES;
+
   // Folded channels `first_row` and on of outer phase `outer`, in one group.
   struct Rows {
     Index group, outer, first_row;
@@ -49,7 +51,7 @@ class Scatter {
 
  private:
   DEVICE u8* place(int row, int pixel) const {
-    return staging_ + row / ADJACENT * LINE_BYTES +
+    return staging_ + row / ADJACENT * STAGING_LINE_BYTES +
            (pixel * ADJACENT + row % ADJACENT) * sizeof(Stored);
   }
 
@@ -68,16 +70,18 @@ class Scatter {
         store_matrices_transposed(shared_address(place(row, pixel + lane % 8)), pairs);
     } else {
 #pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const int row = first_row + i % 2 * 8 + lane / 4,
-                  pixel = first_pixel + i / 2 * 8 + lane % 4 * 2;
-        const float values[2] = {value_of(2 * i), value_of(2 * i + 1)};
-        const auto pair = narrow<Stored>(values);
-        if constexpr (ADJACENT == 1) {
-          store(place(row, pixel), pair);
+      for (int i = 0; i < 8; i += 4) {
+        const int row = first_row + lane / 4 * (PAIRS_ROWS ? 2 : 1),
+                  pixel = first_pixel + 2 * i + lane % 4 * 2;
+        const float a = value_of(i), b = value_of(i + 1), c = value_of(i + 2), d = value_of(i + 3);
+        if constexpr (!PAIRS_ROWS) {
+          store(place(row, pixel), narrow<Stored>({a, b}));
+          store(place(row + 8, pixel), narrow<Stored>({c, d}));
+        } else if constexpr (ADJACENT == 2) {
+          store(place(row, pixel), narrow<Stored>({a, c, b, d}));
         } else {
-          store(place(row, pixel), pair.at[0]);
-          store(place(row, pixel + 1), pair.at[1]);
+          store(place(row, pixel), narrow<Stored>({a, c}));
+          store(place(row, pixel + 1), narrow<Stored>({b, d}));
         }
       }
     }
@@ -108,9 +112,33 @@ class Scatter {
         for (int i = 0; i < IN_FLIGHT; ++i) {
           const Spot channel = channel_spot(view, rows.outer, rows.first_row + row_of(i));
           if (is_inside(view, pixel, channel))
-            store(tensor + pixel.offset + channel.offset, runs[i]);
+            write(view, tensor + pixel.offset + channel.offset, pixel, runs[i]);
         }
       }
+    }
+  }
+
+  // A strided data gradient of a one-tap axis has gaps that no tap reaches. They get their zeros
+  // with the element before them, which keeps whole lines of memory together.
+  static DEVICE void write(const View& view, Stored* address, const Spot& pixel, const Run& run) {
+    constexpr int WIDENING = View::widens ? 2 : 1;
+    const auto values = reinterpret<Vector<Bits, VECTOR * ADJACENT>>(run);
+    Vector<Bits, WIDENING * VECTOR * ADJACENT> widened = {};
+#pragma unroll
+    for (int i = 0; i < VECTOR * ADJACENT; ++i) widened.at[WIDENING * i] = values.at[i];
+    using Wide = Words<WIDENING * RUN_BYTES>;
+    store(address, reinterpret<Wide>(widened));
+#pragma unroll 8
+    for (int gap = 1; gap < View::span(0) * View::span(1) * View::span(2) / WIDENING; ++gap) {
+      Index digits = gap, offset = 0;
+      bool inside = true;
+#pragma unroll
+      for (int axis = 2; axis >= 0; --axis) {
+        const Index at = take_digit(digits, View::span(axis) / (axis == 2 ? WIDENING : 1));
+        inside &= at == 0 || pixel.at[axis] + at < view.size(axis);
+        offset += at * view.stride(2 + axis);
+      }
+      if (inside) store(address + offset, Wide{});
     }
   }
 

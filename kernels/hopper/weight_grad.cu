@@ -7,7 +7,8 @@
 // rows by WIDTH columns, and one split of the pixels. Each consumer warpgroup reads its ROW_BLOCKS
 // blocks of rows into registers, which lets every row have its own shift; the target is `wgmma`'s
 // shared operand. TEAMS producer warpgroups gather both in turns. With no teams, pack_pixels.cu
-// has gathered them, and they come by bulk copy.
+// has gathered them, and they come by bulk copy. If the filter's lines then lie far apart, a stage
+// holds one of BANDS runs of pixels for each, instead of all that lies between.
 #include "hopper/filter_rows.cuh"
 #include "hopper/gather.cuh"
 #include "hopper/pipeline.cuh"
@@ -24,7 +25,7 @@ constexpr int TILE_PAIRS = CONSUMERS * ROW_BLOCKS * BLOCK_PAIRS;
 constexpr int SOURCE_GROUPS = SOURCE_UNITS * Source::outer_phases;
 constexpr int TARGET_UNITS = WIDTH / UNIT_ELEMENTS;
 constexpr int TARGET_LINES = BY_PIXELS ? PIXELS / 4 : TARGET_UNITS;
-constexpr int TARGET_AT = SOURCE_GROUPS * SOURCE_PITCH;
+constexpr int TARGET_AT = SOURCE_GROUPS * BANDS * SOURCE_PITCH;
 constexpr int STAGE_UNITS = TARGET_AT + TARGET_LINES * TARGET_PITCH;
 static_assert(STAGES * STAGE_UNITS * sizeof(Unit) + BARRIER_BYTES <= SHARED_BYTES,
               "the ring must fit");
@@ -86,15 +87,17 @@ DEVICE void load_stages(const Params& p, const Tile& tile) {
     ring.await_empty();
     if (lane == 0) {
       barrier_arrive_expecting(ring.full(),
-                               SOURCE_GROUPS * SOURCE_BYTES + TARGET_LINES * TARGET_BYTES);
+                               SOURCE_GROUPS * BANDS * SOURCE_BYTES + TARGET_LINES * TARGET_BYTES);
     }
     __syncwarp();
-    for (int i = lane; i < SOURCE_GROUPS; i += 32) {
-      const Group group = tile.source_group(i);
+    for (int i = lane; i < SOURCE_GROUPS * BANDS; i += 32) {
+      const Group group = tile.source_group(i / BANDS);
+      const Index band =
+          i % BANDS / p.taps(1) * p.tap_shift(0) + i % BANDS % p.taps(1) * p.tap_shift(1);
       const Index line = (tile.group * Source::outer_phases + group.outer) * p.source_units +
                          smaller<Index>(group.unit, p.source_units - 1);
       load_bulk(shared_address(stage_of(ring) + i * SOURCE_PITCH),
-                p.packed_source + line * p.source_pixels + first, SOURCE_BYTES, ring.full());
+                p.packed_source + line * p.source_pixels + first + band, SOURCE_BYTES, ring.full());
     }
     const Unit* target = p.packed_target + tile.group * p.target_units * p.target_pixels;
     for (int i = lane; i < TARGET_LINES; i += 32) {
@@ -113,7 +116,7 @@ DEVICE int fragment_offset(const Params& p, const Tile& tile, int block) {
   const int pair = BY_PIXELS ? 4 * warp + lane / 8 : 2 * warp + lane / 8 % 2;
   Index unit = smaller<Index>(tile.first_pair + block * BLOCK_PAIRS + pair, p.pairs - 1);
   Index pixel = p.lead + (BY_PIXELS ? lane % 4 : lane / 16 * 8 + lane % 8);
-  Index outer = 0, radix = 1;
+  Index outer = 0, radix = 1, band = 0;
 #pragma unroll
   for (int axis = 2; axis >= 0; --axis) {
     Tap tap = {0, take_digit(unit, slots(axis))};
@@ -122,9 +125,13 @@ DEVICE int fragment_offset(const Params& p, const Tile& tile, int block) {
       outer += tap.phase * radix;
       radix *= Source::phases(axis);
     }
-    pixel += tap.tap * p.tap_shift(axis);
+    if (BANDS > 1 && axis < 2) {
+      band += tap.tap * (axis == 0 ? p.taps(1) : 1);
+    } else {
+      pixel += tap.tap * p.tap_shift(axis);
+    }
   }
-  const int group = (unit - tile.first_unit) * Source::outer_phases + outer;
+  const int group = ((unit - tile.first_unit) * Source::outer_phases + outer) * BANDS + band;
   return (group * SOURCE_PITCH + pixel) * sizeof(Unit) + (BY_PIXELS ? lane / 4 % 2 * 8 : 0);
 }
 

@@ -24,12 +24,9 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 #pragma unroll
   for (int i = 0; i < VECTOR; ++i) {
     const Index channel = (first + i) / p.channel_stride % p.channels;
-    Sum products[PRODUCTS];
 #pragma unroll
-    for (int product = 0; product < PRODUCTS; ++product) {
-      products[product] = totals[product].at[i] += bias_of(p, product, channel);
-    }
-    results[i] = combine(products);
+    for (int n = 0; n < PRODUCTS; ++n) totals[n].at[i] += bias_of(p, n, channel);
+    results[i] = combine(totals[0].at[i], totals[PRODUCTS - 1].at[i]);
   }
   store(p.result + first, narrow<Element>(results));
   if constexpr (SAVES_PRODUCTS) {

@@ -122,6 +122,13 @@ extern "C" __global__ void __launch_bounds__(THREADS)
         products[n] += totals[(team * TEAM_WARPS + warp) * SUMS + i * PRODUCTS + n];
       }
     }
-    if (row < p.rows && column < p.columns) finish(p, row * p.columns + column, column, products);
+    if (row >= p.rows || column >= p.columns) continue;
+    const Index offset = row * p.columns + column;
+#pragma unroll
+    for (int n = 0; n < PRODUCTS; ++n) {
+      products[n] += bias_of(p, n, column);
+      if (SAVES_PRODUCTS) saved_product(p, n)[offset] = narrow<Element>(products[n]);
+    }
+    p.result[offset] = narrow<Element>(combine(products[0], products[PRODUCTS - 1]));
   }
 }

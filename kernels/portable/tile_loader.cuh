@@ -1,4 +1,5 @@
-// Moves a factor's tile from anywhere in global memory, through registers, to `[outer][depth]`.
+// Moves a factor's tile from anywhere in global memory, through registers, to shared memory: as
+// `[outer][depth]` for tensor cores, and as `[depth][outer]` for EXACT products.
 //
 // An element's address and image coordinates are the sum of a part that depends on its outer index
 // and one that depends on its depth. A problem supplies the two parts; that is all it takes to read
@@ -21,6 +22,16 @@ struct Depth {
 constexpr int TILE_DEPTH = DEPTH_UNITS * UNIT_ELEMENTS;
 // The odd unit puts the eight rows of a matrix in different banks.
 constexpr int ROW_BYTES = (DEPTH_UNITS + 1) * sizeof(Unit);
+
+constexpr bool EXACT = SAME<Factor, Sum>;
+
+// The bytes from one row of a tile to the next, and of the whole tile.
+DEVICE constexpr int pitch_bytes(int outer) {
+  return EXACT ? outer * sizeof(Element) + sizeof(Unit) : ROW_BYTES;
+}
+DEVICE constexpr int tile_bytes(int outer) {
+  return (EXACT ? TILE_DEPTH : outer) * pitch_bytes(outer);
+}
 
 template <int OUTER, Access ACCESS>
 class TileLoader {
@@ -74,7 +85,12 @@ class TileLoader {
 #pragma unroll
       for (int i = 0; i < OUTER_STEPS; ++i) {
         u8* address = tile + row(i) * ROW_BYTES + run(j) * sizeof(Run);
-        if constexpr (RUN > 1) {
+        if constexpr (EXACT) {
+          const Run values = reinterpret<Run>(runs_[j][i]);
+          address = tile + run(j) * RUN * pitch_bytes(OUTER) + row(i) * sizeof(Element);
+#pragma unroll
+          for (int e = 0; e < RUN; ++e) store(address + e * pitch_bytes(OUTER), values.at[e]);
+        } else if constexpr (RUN > 1) {
           store(address, to_factors(reinterpret<Unit>(runs_[j][i])));
         } else if constexpr (SAME<Factor, tf32>) {
           store(address, round_to_tf32(reinterpret<u32>(runs_[j][i])));

@@ -16,22 +16,60 @@ DEVICE void load_bulk(u32 target, const void* source, u32 bytes, u32 barrier) {
       : "memory");
 }
 
-DEVICE void load_box(u32 target, const TensorMap& map, int inner, int outer, u32 barrier) {
-  asm volatile(
-      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
-      " [%0], [%1, {%2, %3}], [%4];" ::"r"(target),
-      "l"(&map), "r"(inner), "r"(outer), "r"(barrier)
-      : "memory");
+// Where a box goes. With TO_PAIR, both blocks of a cluster of two get it at the same addresses.
+struct Delivery {
+  u32 target, barrier;
+  bool is_last_use;  // Lets L2 drop it first.
+};
+
+#define LOAD_TENSOR(mode, coordinates, offsets, ...)                                      \
+  constexpr u64 EVICT_FIRST = 0x12F0000000000000, EVICT_NORMAL = 0x1000000000000000;      \
+  const u64 policy = to.is_last_use ? EVICT_FIRST : EVICT_NORMAL;                         \
+  if constexpr (TO_PAIR) {                                                                \
+    LOAD_TENSOR_AS(mode ".multicast::cluster", coordinates, offsets ", %3", __VA_ARGS__); \
+  } else {                                                                                \
+    LOAD_TENSOR_AS(mode, coordinates, offsets, __VA_ARGS__);                              \
+  }
+
+#define LOAD_TENSOR_AS(mode, coordinates, rest, ...)                                   \
+  asm volatile("cp.async.bulk.tensor." mode ".L2::cache_hint [%0], [%1, {" coordinates \
+               "}], [%2]" rest ", %4;" ::"r"(to.target),                               \
+               "l"(&map), "r"(to.barrier), "h"(u16(0b11)), "l"(policy), __VA_ARGS__    \
+               : "memory")
+
+#define TO_SHARED ".shared::cluster.global"
+#define COUNTED ".mbarrier::complete_tx::bytes"
+
+// Coordinates are innermost first.
+template <bool TO_PAIR>
+DEVICE void load_box(const Delivery& to, const TensorMap& map, int x, int y) {
+  LOAD_TENSOR("2d" TO_SHARED COUNTED, "%5, %6", "", "r"(x), "r"(y))
 }
 
-// Delivers the box to the same address, and barrier, in both blocks of a cluster of two.
-DEVICE void load_box_to_pair(u32 target, const TensorMap& map, int inner, int outer, u32 barrier) {
-  asm volatile(
-      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
-      ".multicast::cluster [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(target),
-      "l"(&map), "r"(inner), "r"(outer), "r"(barrier), "h"(u16(0b11))
-      : "memory");
+template <bool TO_PAIR>
+DEVICE void load_box(const Delivery& to, const TensorMap& map, int x, int y, int z) {
+  LOAD_TENSOR("3d" TO_SHARED COUNTED, "%5, %6, %7", "", "r"(x), "r"(y), "r"(z))
 }
+
+// Channels from `channel` on, at `tap` in each of a run of windows. The first window's corner is
+// at `corner` in `image`. Both lists are depth, height and width; only a VOLUME has the first.
+template <bool TO_PAIR, bool VOLUME>
+DEVICE void load_windows(const Delivery& to, const TensorMap& map, int channel, int image,
+                         const int (&corner)[3], const u16 (&tap)[3]) {
+  if constexpr (VOLUME) {
+    LOAD_TENSOR("5d" TO_SHARED ".im2col" COUNTED, "%5, %6, %7, %8, %9", ", {%10, %11, %12}",
+                "r"(channel), "r"(corner[2]), "r"(corner[1]), "r"(corner[0]), "r"(image),
+                "h"(tap[2]), "h"(tap[1]), "h"(tap[0]))
+  } else {
+    LOAD_TENSOR("4d" TO_SHARED ".im2col" COUNTED, "%5, %6, %7, %8", ", {%9, %10}", "r"(channel),
+                "r"(corner[2]), "r"(corner[1]), "r"(image), "h"(tap[2]), "h"(tap[1]))
+  }
+}
+
+#undef LOAD_TENSOR
+#undef LOAD_TENSOR_AS
+#undef TO_SHARED
+#undef COUNTED
 
 // Stores the part of the box that lies inside the tensor, as one group for `await_box_stores`.
 DEVICE void store_box(const TensorMap& map, int inner, int outer, u32 source) {

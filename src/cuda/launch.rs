@@ -140,22 +140,56 @@ fn encode(map: &TensorMap, target: Target) -> Result<sys::CUtensorMap> {
         DType::Float64 => MapType::CU_TENSOR_MAP_DATA_TYPE_FLOAT64,
     };
     let mut encoded = sys::CUtensorMap { opaque: [0; 16] };
+    let (rank, address) = (map.sizes.len() as u32, target.address(map.buffer));
+    let sizes = padded(&map.sizes, |size| size as u64);
+    let strides = padded(&map.strides, |stride| stride as u64);
+    let tile = padded(&map.tile, |extent| extent as u32);
+    let (mut lower, mut upper, mut steps) =
+        ([0; MAX_MAP_RANK], [0; MAX_MAP_RANK], [1; MAX_MAP_RANK]);
+    for (i, axis) in map.windows.iter().enumerate() {
+        (lower[i], upper[i], steps[1 + i]) =
+            (axis.lower as i32, axis.upper as i32, axis.step as u32);
+    }
+    let interleave = sys::CUtensorMapInterleave::CU_TENSOR_MAP_INTERLEAVE_NONE;
+    let swizzle = sys::CUtensorMapSwizzle::CU_TENSOR_MAP_SWIZZLE_128B;
+    let promotion = sys::CUtensorMapL2promotion::CU_TENSOR_MAP_L2_PROMOTION_L2_256B;
+    let fill = sys::CUtensorMapFloatOOBfill::CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE;
     // SAFETY: the arrays have the highest rank that the driver accepts, and it only reads them.
     unsafe {
-        call!(cuTensorMapEncodeTiled(
-            &mut encoded,
-            element,
-            map.sizes.len() as u32,
-            target.address(map.buffer),
-            padded(&map.sizes, |size| size as u64).as_ptr(),
-            padded(&map.strides, |stride| stride as u64).as_ptr(),
-            padded(&map.tile, |extent| extent as u32).as_ptr(),
-            [1; MAX_MAP_RANK].as_ptr(),
-            sys::CUtensorMapInterleave::CU_TENSOR_MAP_INTERLEAVE_NONE,
-            sys::CUtensorMapSwizzle::CU_TENSOR_MAP_SWIZZLE_128B,
-            sys::CUtensorMapL2promotion::CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
-            sys::CUtensorMapFloatOOBfill::CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
-        ))
+        if map.windows.is_empty() {
+            call!(cuTensorMapEncodeTiled(
+                &mut encoded,
+                element,
+                rank,
+                address,
+                sizes.as_ptr(),
+                strides.as_ptr(),
+                tile.as_ptr(),
+                steps.as_ptr(),
+                interleave,
+                swizzle,
+                promotion,
+                fill,
+            ))
+        } else {
+            call!(cuTensorMapEncodeIm2col(
+                &mut encoded,
+                element,
+                rank,
+                address,
+                sizes.as_ptr(),
+                strides.as_ptr(),
+                lower.as_ptr(),
+                upper.as_ptr(),
+                tile[0],
+                tile[1],
+                steps.as_ptr(),
+                interleave,
+                swizzle,
+                promotion,
+                fill,
+            ))
+        }
     }?;
     Ok(encoded)
 }

@@ -68,7 +68,7 @@ impl From<Operand> for Buffer {
     }
 }
 
-/// A tiled TMA descriptor with the 128-byte swizzle, which reads zeros out of bounds.
+/// A TMA descriptor with the 128-byte swizzle, which reads zeros out of bounds.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct TensorMap {
     /// The tensor.
@@ -81,8 +81,21 @@ pub struct TensorMap {
     pub sizes: Vec<usize>,
     /// In bytes, for every dimension but the innermost.
     pub strides: Vec<usize>,
-    /// The extents of the box that one instruction moves.
+    /// The extents of the box that one instruction moves: with windows, channels and windows.
     pub tile: Vec<usize>,
+    /// For im2col mode, the axes between the channels and the images. Empty for tiled mode.
+    pub windows: Vec<WindowAxis>,
+}
+
+/// Where the corners of a convolution's windows lie along one axis.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct WindowAxis {
+    /// The first, from the axis's first element.
+    pub lower: isize,
+    /// The furthest that the last may lie, from the axis's last element.
+    pub upper: isize,
+    /// From one to the next.
+    pub step: usize,
 }
 
 /// A part of a kernel's parameters that is filled at each call.

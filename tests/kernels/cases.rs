@@ -9,12 +9,18 @@ const CONVOLUTIONS: &[&str] = &[
     "bf16|tf32 nchw|nhwc batch=3 in=40 out=72 size=13x11 filter=3 pad=1 bias relu",
     "f16 batch=2 in=64 out=136 size=8x16 filter=3 pad=1 weight=transposed varying",
     "bf16 batch=2 in=33 out=35 size=9x14 filter=5x2 pad=1x2 input=shifted output=shifted",
+    "bf16 batch=2 in=24 out=40 size=27x29 filter=3 pad=6 dilation=6 multiprocessors=132",
+    // Large enough for TMA to gather the windows.
+    "bf16|tf32 nhwc batch=3 in=64 out=40 size=23x19 filter=3x2 stride=2x3 pad=1x2 dilation=1x2 bias",
+    "bf16 nhwc batch=3 in=24 out=64 size=23x19 filter=3x2 pad=2x0 dilation=2x3",
+    "f16 nhwc batch=2 in=64 out=24 size=7x9x10 filter=2x3x1 stride=2x2x1 pad=0x1x1",
     // Pointwise.
     "bf16 nchw|nhwc batch=3 in=72 out=80 size=12x12 bias gelu",
     "tf32 batch=5 in=36 out=70 size=7x7",
     // Strided, with pixels that no tap reaches.
     "bf16 nchw|nhwc batch=2 in=32 out=48 size=15x18 filter=3 stride=2 pad=1",
     "tf32 batch=2 in=24 out=40 size=11x13 stride=3",
+    "bf16|tf32 nchw|nhwc batch=2 in=40 out=24 size=11x16 stride=2",
     "f16 batch=2 in=16 out=24 size=12x9 filter=2 stride=2 dilation=2 varying",
     // Few channels.
     "bf16|tf32 batch=2 in=3 out=40 size=30x28 filter=7 stride=2 pad=3 bias",

@@ -32,21 +32,48 @@ pub fn check_varying_sizes() -> Outcome<()> {
     for layer in VARYING_LAYERS {
         let words = format!("{} {layer} batch=4 varying multiprocessors=132", cases::PASSES);
         for of_layer in Case::expand(&format!("{words} size={sizes}")).chunks(IMAGE_SIZES) {
-            let mut kernels = HashSet::new();
-            for Case { problem, sizes, gpu, .. } in of_layer {
-                let first = families::candidates(problem, *sizes, gpu)[0];
-                let program = families::program(problem, &first, *sizes, gpu).expect("it applies");
-                kernels.extend(program.launches.into_iter().map(|launch| launch.kernel));
-            }
-            if trials::setting("VERBOSE").is_some() {
-                eprintln!("{}: {} kernels", of_layer[0].text, kernels.len());
-            }
-            if kernels.len() > MOST_VARYING_KERNELS {
-                failures.push(format!("{} kernels for `{}`", kernels.len(), of_layer[0].text));
-            }
+            failures.extend(excess_kernels(of_layer, MOST_VARYING_KERNELS));
         }
     }
     if failures.is_empty() { Ok(()) } else { Err(failures.join("\n")) }
+}
+
+/// A linear layer or gate that sees every row count up to 2,000 stays on 8 kernels.
+pub fn check_row_counts() -> Outcome<()> {
+    let rows = (1..=2000).filter(|rows| *rows < 70 || rows % 32 < 2).map(|rows| rows.to_string());
+    let rows: Vec<_> = rows.collect();
+    let layers = [
+        "columns=11264 depth=4096",
+        "columns=4096 depth=11264",
+        "columns=1536 depth=576",
+        "columns=120 depth=400",
+    ];
+    let mut failures = Vec::new();
+    for layer in layers {
+        let words = format!(
+            "linear|gated bf16|tf32|f32 {layer} multiprocessors=132 rows={}",
+            rows.join("|")
+        );
+        failures.extend(
+            Case::expand(&words).chunks(rows.len()).filter_map(|cases| excess_kernels(cases, 8)),
+        );
+    }
+    if failures.is_empty() { Ok(()) } else { Err(failures.join("\n")) }
+}
+
+/// A complaint, if the cases' best guesses take more than `most` kernels in all.
+fn excess_kernels(cases: &[Case], most: usize) -> Option<String> {
+    let mut kernels = HashSet::new();
+    for Case { problem, sizes, gpu, .. } in cases {
+        let first = families::candidates(problem, *sizes, gpu)[0];
+        let program = families::program(problem, &first, *sizes, gpu).expect("it applies");
+        kernels.extend(program.launches.into_iter().map(|launch| launch.kernel));
+    }
+    let count = format!("{} kernels for `{}`", kernels.len(), cases[0].text);
+    if trials::setting("VERBOSE").is_some() {
+        eprintln!("{count}");
+    }
+    (kernels.len() > most).then_some(count)
 }
 
 /// Stored choices may come back edited. Each edit is refused, or gives a kernel that is right.

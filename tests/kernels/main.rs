@@ -10,6 +10,7 @@
 //! | `faults` | The stand-in reports each mistake of a kernel that makes them on purpose. |
 //! | `edits` | A configuration with one field changed is refused, or is right on the stand-in. |
 //! | `varying_sizes` | A layer needs few kernels for many image sizes. |
+//! | `row_counts` | Counts the kernels that one product takes over many row counts. |
 //! | `machine_code` | NVRTC compiles each family for sm_80, sm_89, sm_90a and sm_120. Spills, serialised `wgmma` and a missing matrix instruction fail. |
 //! | `gpu` | Every candidate of the stand-in's cases, on the GPU. Ignored where there is none. |
 //! | `sanitizers` | Each kernel under `compute-sanitizer`'s memcheck, racecheck and synccheck. Ignored by default. |
@@ -65,6 +66,7 @@ fn main() -> ExitCode {
         check("faults", stand_in::faults::check, true),
         check("edits", choices::check_edits, true),
         check("varying_sizes", choices::check_varying_sizes, true),
+        check("row_counts", choices::check_row_counts, true),
         check("machine_code", machine_code::check, true),
         check("gpu", gpu::check, has_gpu),
         check("sanitizers", gpu::sanitize, false),

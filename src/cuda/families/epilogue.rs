@@ -65,6 +65,18 @@ impl Epilogue {
         }
     }
 
+    /// Whether the sums are only rounded.
+    pub fn is_plain(&self) -> bool {
+        !(self.gated || self.has_bias || self.saves_products)
+            && self.activation == Activation::Identity
+    }
+
+    /// The result, and then the products that are saved.
+    pub fn results(&self) -> impl Iterator<Item = Operand> {
+        let saved = usize::from(self.saves_products) * (1 + usize::from(self.gated));
+        [self.result, Operand::PreActivation, Operand::Up].into_iter().take(1 + saved)
+    }
+
     /// The sums of one split.
     pub fn sums(&self) -> usize {
         self.elements * (1 + usize::from(self.gated))

@@ -1,4 +1,6 @@
 //! The host's side of `hopper/pipeline.cuh` and `ptx/wgmma.cuh`, and the rates that cost models use.
+//!
+//! The coefficients of those models are fitted to timings on an H100. They only rank tiles.
 
 use super::{Target, uses_tensor_cores};
 use crate::Result;
@@ -10,10 +12,20 @@ pub const WARPGROUP: usize = 128;
 pub const BARRIER_BYTES: usize = 512;
 pub const MOST_STAGES: usize = 24;
 
-/// What one multiprocessor can draw from L2 in a cycle, while the others do too.
-pub const L2_BYTES_PER_CYCLE: f64 = 40.0;
-/// What the whole GPU can draw from its memory in a cycle.
-pub const MEMORY_BYTES_PER_CYCLE: f64 = 1700.0;
+/// The cycles for one multiprocessor to draw `bytes` from L2, while the others do too.
+pub fn l2_cycles(bytes: f64) -> f64 {
+    bytes / 44.0
+}
+
+/// The cycles for the whole GPU to move `bytes` to or from its memory.
+pub fn memory_cycles(bytes: usize) -> f64 {
+    bytes as f64 / 1600.0
+}
+
+/// The cycles to add up `splits` parts of `sums` sums.
+pub fn adding_cycles(splits: usize, sums: usize) -> f64 {
+    if splits > 1 { 1500.0 + (splits * sums) as f64 / 480.0 } else { 0.0 }
+}
 
 pub fn applies(numerics: Numerics, target: Target) -> bool {
     target.gpu.is_hopper() && uses_tensor_cores(numerics)
@@ -49,7 +61,7 @@ pub fn define_wgmma(launch: &mut LaunchBuilder, numerics: Numerics, width: usize
 
 /// The time of activities that overlap. They also get in each other's way, so near ties cost more.
 pub fn slowest<const N: usize>(cycles: [f64; N]) -> f64 {
-    cycles.iter().map(|cycles| cycles.powi(4)).sum::<f64>().sqrt().sqrt()
+    cycles.iter().map(|cycles| cycles.powi(8)).sum::<f64>().sqrt().sqrt().sqrt()
 }
 
 /// How a block's registers are divided between its warpgroups.

@@ -11,12 +11,15 @@ mod hopper_matmul;
 mod portable;
 mod portable_conv;
 mod portable_matmul;
+mod ranking;
 mod repack;
 mod size_class;
 mod stream;
 
 use serde::{Deserialize, Serialize};
 
+use self::hopper_matmul::Product;
+use self::ranking::{MOST_TILES, cheapest, varied};
 use super::program::{Gpu, LaunchBuilder, Program};
 use crate::backend::Sizes;
 use crate::problem::{ConvProblem, DType, MatmulProblem, Numerics, Problem};
@@ -32,7 +35,7 @@ pub enum Config {
     Direct(direct::Tiles),
     /// Products with few rows, which read the weights once.
     Stream(stream::Tiles),
-    /// Products by TMA and `wgmma`.
+    /// Products by TMA and `wgmma`, and the convolutions that are products.
     HopperMatmul(hopper_matmul::Tiles),
     /// A convolution's forward pass or data gradient, by `wgmma` over flat pixels.
     HopperConv(flat::conv::Tiles),
@@ -52,7 +55,10 @@ pub fn candidates(problem: &Problem, sizes: Sizes, gpu: &Gpu) -> Vec<Config> {
             if typical.first().is_some_and(suits) { typical } else { conv_candidates(conv, target) }
         }
         Problem::Conv(conv) => conv_candidates(conv, target),
-        Problem::Matmul(matmul) => matmul_candidates(matmul, target),
+        Problem::Matmul(matmul) => {
+            let guess = matmul_candidates(&size_class::typical_product(matmul), target);
+            guess.into_iter().take(1).chain(matmul_candidates(matmul, target)).collect()
+        }
         Problem::EpilogueGrad(_) => vec![Config::EpilogueGrad],
     };
     let mut configs = Vec::new();
@@ -77,7 +83,12 @@ pub fn program(problem: &Problem, config: &Config, sizes: Sizes, gpu: &Gpu) -> R
         }
         (Problem::Matmul(matmul), Config::Stream(tiles)) => stream::program(matmul, tiles, target),
         (Problem::Matmul(matmul), Config::HopperMatmul(tiles)) => {
-            hopper_matmul::program(matmul, tiles, target)
+            hopper_matmul::program(&Product::of_matmul(matmul), tiles, target)
+        }
+        (Problem::Conv(conv), Config::HopperMatmul(tiles)) => {
+            let product =
+                Product::of_conv(conv).ok_or(Error::Inapplicable("the tensors make no product"))?;
+            hopper_matmul::program(&product, tiles, target)
         }
         (Problem::Conv(conv), Config::HopperConv(tiles)) => {
             flat::conv::program(conv, tiles, target)
@@ -95,13 +106,21 @@ pub fn program(problem: &Problem, config: &Config, sizes: Sizes, gpu: &Gpu) -> R
 fn conv_candidates(conv: &ConvProblem, target: Target) -> Vec<Config> {
     let direct = direct::candidates(conv, target).into_iter().map(Config::Direct);
     let portable = portable_conv::candidates(conv, target).into_iter().map(Config::Portable);
-    let hopper = flat::candidates(conv, target);
-    if direct::is_best(conv) {
-        direct.chain(hopper.into_iter().take(4)).chain(portable.take(2)).collect()
-    } else if flat::is_best(conv) && !hopper.is_empty() {
-        hopper.into_iter().chain(direct.take(1)).chain(portable.take(1)).collect()
+    let product = hopper_matmul::conv_candidates(conv, target).into_iter();
+    let product = product.map(|(tiles, cycles)| (Config::HopperMatmul(tiles), cycles));
+    let mut families = [flat::candidates(conv, target), product.collect()];
+    let best = |family: &[(Config, f64)]| family.first().map_or(f64::INFINITY, |first| first.1);
+    families.sort_by(|a, b| best(a).total_cmp(&best(b)));
+    // The two Hopper families take turns, the more promising one first.
+    let hopper =
+        (0..MOST_TILES).flat_map(|i| families.iter().filter_map(move |family| family.get(i)));
+    let hopper = hopper.map(|&(config, _)| config).take(MOST_TILES);
+    if flat::is_best(conv) && !families[0].is_empty() {
+        hopper.chain(direct.take(1)).chain(portable.take(1)).collect()
+    } else if direct::is_best(conv) {
+        direct.chain(hopper.take(4)).chain(portable.take(2)).collect()
     } else {
-        portable.chain(direct.take(3)).chain(hopper.into_iter().take(4)).collect()
+        portable.chain(direct.take(3)).chain(hopper.take(4)).collect()
     }
 }
 
@@ -113,7 +132,7 @@ fn matmul_candidates(matmul: &MatmulProblem, target: Target) -> Vec<Config> {
     if stream::is_best(matmul) {
         stream.chain(hopper.take(4)).chain(portable.take(2)).collect()
     } else if on_hopper {
-        hopper.chain(stream).chain(portable.take(1)).collect()
+        hopper.take(MOST_TILES - 2).chain(stream).chain(portable.take(2)).collect()
     } else {
         portable.chain(stream).chain(hopper.take(4)).collect()
     }
@@ -164,32 +183,3 @@ fn uses_tensor_cores(numerics: Numerics) -> bool {
 fn common_power_of_two(limit: usize, values: impl IntoIterator<Item = usize>) -> usize {
     1 << values.into_iter().fold(limit, |bits, value| bits | value).trailing_zeros()
 }
-
-/// The `count` items of least cost, cheapest first.
-fn cheapest<T>(count: usize, costed: impl IntoIterator<Item = (T, f64)>) -> Vec<T> {
-    let mut costed: Vec<_> = costed.into_iter().collect();
-    costed.sort_by(|a, b| a.1.total_cmp(&b.1));
-    costed.into_iter().take(count).map(|(item, _)| item).collect()
-}
-
-/// The cheapest item, and then those that are cheap and unlike the ones before. A model's errors
-/// are shared by similar tiles, so timing only its favourites would miss the fastest.
-fn varied<T: Copy>(mut costed: Vec<(T, f64)>, likeness: impl Fn(&T, &T) -> f64) -> Vec<T> {
-    costed.sort_by(|a, b| a.1.total_cmp(&b.1));
-    costed.truncate(2000);
-    let mut crowding = vec![0.0; costed.len()];
-    let mut chosen = Vec::new();
-    while chosen.len() < MOST_TILES.min(costed.len()) {
-        let score = |i: usize| costed[i].1 * (1.0 + 0.3 * crowding[i]);
-        let best = (0..costed.len()).min_by(|&a, &b| score(a).total_cmp(&score(b))).unwrap_or(0);
-        chosen.push(costed[best].0);
-        for (crowding, (item, _)) in crowding.iter_mut().zip(&costed) {
-            *crowding += likeness(item, &costed[best].0).powi(4);
-        }
-        crowding[best] = f64::INFINITY;
-    }
-    chosen
-}
-
-/// With one more from another family, a shape's candidates compile in one round on 16 cores.
-const MOST_TILES: usize = 14;

@@ -22,7 +22,10 @@ pub struct Tiles {
 }
 
 /// Rows, columns and units of depth, with the grid of warps that covers them.
-const SHAPES: [([usize; 3], [usize; 2]); 9] = [
+const SHAPES: [([usize; 3], [usize; 2]); 12] = [
+    ([128, 256, 2], [2, 4]),
+    ([128, 128, 2], [2, 2]),
+    ([64, 256, 2], [1, 4]),
     ([128, 128, 4], [2, 4]),
     ([64, 128, 4], [2, 4]),
     ([64, 64, 4], [2, 2]),
@@ -119,7 +122,13 @@ impl Product {
             .value_divisor("splits", split.count);
         let blocks = row_tiles * column_tiles * split.count * self.slices;
         require(blocks < 1 << 31, "the grid is too large")?;
-        let shared_bytes = 2 * (tiles.rows + tiles.columns) * (tiles.depth_units + 1) * UNIT_BYTES;
+        // Each row of a tile has a margin of one unit.
+        let margins = match uses_tensor_cores(self.numerics) {
+            true => tiles.rows + tiles.columns,
+            false => 2 * self.tile_depth(tiles),
+        };
+        let shared_bytes =
+            2 * ((tiles.rows + tiles.columns) * tiles.depth_units + margins) * UNIT_BYTES;
         let grid = Grid::new(blocks, 32 * warp_rows * warp_columns, shared_bytes);
         program.launches.push(launch.finish(grid));
         self.epilogue.finish(program, partials, target);
@@ -138,7 +147,7 @@ impl Product {
             _ => 0,
         };
         let places = places(tiles.rows, self.access[0]) + places(tiles.columns, self.access[1]);
-        require(sums <= 64 && sums + 4 * places <= 176, "the tile needs too many registers")?;
+        require(sums <= 128 && sums + 4 * places <= 176, "the tile needs too many registers")?;
         Ok([warp_rows, warp_columns])
     }
 
@@ -169,7 +178,8 @@ impl Product {
         };
         let step = (tiles.rows * tiles.columns) as f64 * depth / products_per_cycle as f64
             + loads(tiles.rows, self.access[0])
-            + loads(tiles.columns, self.access[1]);
+            + loads(tiles.columns, self.access[1])
+            + 200.0;
         let stores = (tiles.rows * tiles.columns) as f64 / 6.0;
         let work = split.steps as f64 * step + stores;
         let busiest = blocks.div_ceil(target.gpu.multiprocessors) as f64 * work;

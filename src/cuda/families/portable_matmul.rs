@@ -9,13 +9,7 @@ use crate::cuda::program::Program;
 use crate::problem::MatmulProblem;
 
 pub(super) fn candidates(matmul: &MatmulProblem, target: Target) -> Vec<Tiles> {
-    // Rounding the rows up keeps a layer on a few kernels, whatever row counts it sees.
-    let rows = [16, 64, 512].into_iter().find(|&rows| rows >= matmul.rows).unwrap_or(matmul.rows);
-    let rounded = product(&MatmulProblem { rows, ..*matmul }, &Factor::of(matmul));
-    let mut candidates = rounded.candidates(target);
-    candidates.truncate(1);
-    candidates.extend(product(matmul, &Factor::of(matmul)).candidates(target));
-    candidates
+    product(matmul, &Factor::of(matmul)).candidates(target)
 }
 
 pub(super) fn program(matmul: &MatmulProblem, tiles: &Tiles, target: Target) -> Result<Program> {

@@ -32,6 +32,14 @@ impl Factor {
         [factor(Operand::Input, matmul.rows, matmul.input), weight, up.unwrap_or(weight)]
     }
 
+    /// The same elements, with the outer index and the depth exchanged.
+    pub fn transposed(&self) -> Self {
+        let MatrixLayout { outer_stride, depth_stride, alignment } = self.layout;
+        let layout =
+            MatrixLayout { outer_stride: depth_stride, depth_stride: outer_stride, alignment };
+        Self { outer: self.depth, depth: self.outer, layout, ..*self }
+    }
+
     /// The elements from its first to just past its last.
     pub fn span(&self) -> usize {
         1 + (self.outer - 1) * self.layout.outer_stride

@@ -1,6 +1,6 @@
-//! With varying sizes, tiles are chosen for a typical image, so that a layer needs few kernels.
+//! Tiles are guessed for a typical size of the problem's class, so that a layer needs few kernels.
 
-use crate::problem::{Axis, ConvLayout, ConvProblem};
+use crate::problem::{Axis, ConvLayout, ConvProblem, MatmulProblem};
 
 /// The typical output images have this many pixels, times a power of [`CLASS_RATIO`].
 const SMALLEST_CLASS: f64 = 14.0 * 14.0;
@@ -32,4 +32,20 @@ fn dense_like(layout: &ConvLayout, shape: [usize; 5]) -> ConvLayout {
         dense.strides[pair[1]] = dense.strides[pair[0]].saturating_mul(shape[pair[0]]);
     }
     dense
+}
+
+/// The product with the most rows of its class. Guessing for that one keeps a layer on a few
+/// kernels, whatever row counts it sees.
+pub fn typical_product(matmul: &MatmulProblem) -> MatmulProblem {
+    let classes = match super::uses_tensor_cores(matmul.numerics) {
+        true => [1, 64, 128, 256, 1024, 2048],
+        false => [1, 4, 16, 128, 512, 2048],
+    };
+    let rows = classes.into_iter().find(|&rows| rows >= matmul.rows).unwrap_or(matmul.rows);
+    let mut input = matmul.input;
+    if input.outer_stride == 1 {
+        // A transposed input's lines grow with the rows, and stay as aligned as they were.
+        input.depth_stride += (rows - matmul.rows).next_multiple_of(8) * input.depth_stride.min(1);
+    }
+    MatmulProblem { rows, input, ..*matmul }
 }

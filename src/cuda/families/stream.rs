@@ -45,19 +45,20 @@ pub(super) fn candidates(matmul: &MatmulProblem, target: Target) -> Vec<Tiles> {
     let runs = (matmul.depth / vector(matmul)).div_ceil(32);
     let tiles = |rows: usize, weights: usize, unroll: usize| {
         let columns = (weights / products).max(1);
-        // Enough warps to fill the GPU, as long as each has a full round of loads.
+        // Enough warps to fill the GPU, as long as each has something to load.
         let teams = matmul.columns.div_ceil(columns);
-        let wanted = (target.gpu.multiprocessors * 128).div_ceil(teams).next_power_of_two();
-        let warps = wanted.min(1 << (runs / unroll).max(1).ilog2()).min(8);
+        let wanted = (target.gpu.multiprocessors * 128).div_ceil(teams);
+        let warps = wanted.min(runs.div_ceil(unroll)).next_power_of_two().min(8);
         Tiles { rows, columns, warps, unroll: unroll.min(runs) }
     };
+    let wide = if matmul.columns * products >= 4096 { 4 } else { 2 };
     let mut candidates = match matmul.rows {
-        1 => vec![tiles(1, 2, 4), tiles(1, 2, 2), tiles(1, 4, 2), tiles(1, 1, 4), tiles(1, 4, 1)],
-        2..=4 => vec![tiles(4, 4, 2), tiles(4, 2, 2), tiles(4, 8, 1), tiles(2, 4, 2)],
+        1 => vec![tiles(1, wide, 1), tiles(1, 6 - wide, 1), tiles(1, 2, 2), tiles(1, 8, 1)],
+        2..=4 => vec![tiles(4, 4, 1), tiles(4, 2, 2), tiles(4, 8, 1), tiles(2, 4, 1)],
         _ if is_tiny(matmul) => {
-            vec![tiles(4, 4, 2), tiles(4, 4, 1), tiles(8, 4, 1), tiles(2, 4, 4), tiles(2, 2, 4)]
+            vec![tiles(8, 4, 1), tiles(4, 4, 1), tiles(8, 8, 1), tiles(16, 4, 1)]
         }
-        _ => vec![tiles(16, 4, 2), tiles(16, 8, 1), tiles(8, 8, 1), tiles(8, 4, 2)],
+        _ => vec![tiles(16, 8, 1), tiles(16, 4, 1), tiles(8, 8, 1), tiles(8, 4, 2)],
     };
     let first = candidates[0];
     candidates.extend([1, 2, 4].map(|warps| Tiles { warps, ..first }));

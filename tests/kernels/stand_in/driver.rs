@@ -1,6 +1,6 @@
 //! What the CUDA driver refuses, refused here too.
 
-use naiad::cuda::program::{Gpu, Launch, TensorMap};
+use naiad::cuda::program::{Gpu, Launch, TensorMap, WindowAxis};
 
 use crate::Outcome;
 
@@ -27,23 +27,41 @@ pub fn check_launch(launch: &Launch, gpu: &Gpu) -> Outcome<()> {
     require(&rules, (&launch.kernel.name, grid))
 }
 
-/// The `Tiling` of `machine/copies.cpp`, under the rules of `cuTensorMapEncodeTiled`.
+/// The `Tiling` of `machine/copies.cpp`, under the rules of `cuTensorMapEncode*`.
 pub fn encode(map: &TensorMap, address: usize) -> Outcome<Vec<u8>> {
     let (rank, element) = (map.sizes.len(), map.dtype.bytes());
+    let mut corners = map.windows.iter().flat_map(|axis| [axis.lower, axis.upper]);
+    let limit = if rank == 5 { 16 } else { 128 };
     let rules = [
         (address != 0 && address.is_multiple_of(16), "a tensor is aligned to 16 bytes"),
         ((1..=MAX_RANK).contains(&rank), "a tensor has 1 to 5 dimensions"),
-        (map.tile.len() == rank && map.strides.len() + 1 == rank, "the ranks differ"),
+        (
+            map.tile.len() + map.windows.len() == rank && map.strides.len() + 1 == rank,
+            "the ranks differ",
+        ),
         (map.sizes.iter().all(|size| (1..1 << 32).contains(size)), "a size is out of range"),
         (map.strides.iter().all(|s| s % 16 == 0 && *s < 1 << 40), "strides are multiples of 16"),
         (map.tile.iter().all(|extent| (1..=256).contains(extent)), "a box's side is 1 to 256"),
         (map.tile[0] * element == 128, "the stand-in swizzles whole lines of 128 bytes only"),
+        (map.windows.iter().all(|axis| (1..=8).contains(&axis.step)), "a window's step is 1 to 8"),
+        (corners.all(|corner| (-limit..limit).contains(&corner)), "a corner is out of range"),
         (!map.rounds_to_tf32 || element == 4, "only float32 rounds to TF32"),
     ];
     require(&rules, map)?;
     let padded = |list: &[usize]| [list, &[1; MAX_RANK][list.len()..]].concat();
     let wide = [vec![address], padded(&[&[element], &map.strides[..]].concat())].concat();
-    let narrow = [padded(&map.sizes), padded(&map.tile), vec![map.rounds_to_tf32.into()]].concat();
+    let windows = |field: fn(&WindowAxis) -> isize| {
+        [0, 1, 2].map(|i| map.windows.get(i).map_or(0, field) as usize).to_vec()
+    };
+    let short = [
+        padded(&map.tile),
+        vec![map.rounds_to_tf32.into(), map.windows.len()],
+        windows(|axis| axis.lower),
+        windows(|axis| axis.upper),
+        windows(|axis| axis.step as isize),
+    ];
     let wide = wide.into_iter().flat_map(usize::to_le_bytes);
-    Ok(wide.chain(narrow.into_iter().flat_map(|word| (word as u32).to_le_bytes())).collect())
+    let sizes = padded(&map.sizes).into_iter().flat_map(|size| (size as u32).to_le_bytes());
+    let short = short.concat().into_iter().flat_map(|field| (field as u16).to_le_bytes());
+    Ok(wide.chain(sizes).chain(short).collect())
 }

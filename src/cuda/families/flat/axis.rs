@@ -16,6 +16,8 @@ pub struct Phases {
     pub origin: isize,
     pub count: usize,
     pub phase_step: usize,
+    /// The elements that each phase stands for: its own, and then those that are always zero.
+    pub span: usize,
 }
 
 /// The distance of a filter's element from its first, as a linear function of the source's phase,
@@ -63,6 +65,8 @@ impl FlatAxis {
             steps.reverse();
             (by_offset, by_row) = (by_row, by_offset);
         }
+        let has_gaps = transposed && (axis.filter, axis.padding, outputs) == (1, 0, 1);
+        let span = if has_gaps { axis.stride } else { 1 };
         let offsets = || {
             (0..steps[1] as isize)
                 .flat_map(|phase| (0..axis.filter as isize).map(move |r| (phase, r)))
@@ -93,12 +97,14 @@ impl FlatAxis {
                 origin,
                 count: count as usize,
                 phase_step: phase_step as usize,
+                span: 1,
             },
             target: Phases {
                 size: sizes[1],
                 step: steps[1],
                 origin: 0,
-                count: steps[1],
+                count: steps[1] / span,
+                span,
                 phase_step: 1,
             },
             taps: taps as usize,
@@ -125,7 +131,7 @@ impl FlatAxis {
     /// The flat pixels from one run of this axis to the next, if `lead` more come before the source.
     /// The zeros that end one run are also those that start the next.
     pub fn period(&self, lead: usize) -> usize {
-        let Phases { size, step, origin, count, phase_step } = self.source;
+        let Phases { size, step, origin, count, phase_step, .. } = self.source;
         let before = |edge: isize| (edge.max(0) as usize).div_ceil(step);
         let read = self.outputs() + self.reach();
         let leading_zeros = lead + before(-origin - ((count - 1) * phase_step) as isize);

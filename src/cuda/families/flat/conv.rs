@@ -105,8 +105,7 @@ impl<'a> Schedule<'a> {
         let split = Split::new(weights.chunks, tiles.splits);
         require(split.count == tiles.splits, "the sum does not split that way")?;
         let epilogue = Epilogue::of_conv(&flat.conv);
-        let depth = flat.source.channels * flat.conv.taps();
-        let fewest = fewest_splits(flat.conv.numerics, depth).min(epilogue.most_splits());
+        let fewest = fewest_splits(flat.conv.numerics, flat.depth()).min(epilogue.most_splits());
         require(split.count >= fewest, "the sums are too long to stay accurate")?;
 
         let pixel_tiles = flat.pixels().div_ceil(tiles.pixels());
@@ -281,7 +280,8 @@ pub(in crate::cuda::families) fn program(
         .constant("WEIGHT_STAGES", rings.weight_stages)
         .constant("STAGE_TAPS", rings.stage_taps)
         .constant("RESIDENT", rings.resident)
-        .constant("STAGING_BYTES", scatter.staging_bytes())
+        .constant("STAGING_LINE_BYTES", scatter.line_bytes())
+        .constant("PAIRS_ROWS", flat.target.pairs_rows())
         .nested("Source", "source", |launch| flat.source.describe(launch, gather.line_threads))
         .nested("Target", "target", |launch| flat.target.describe(launch, scatter.line_threads))
         .pointer("packed_weights", "const Unit", packed_weights)

@@ -2,21 +2,22 @@
 
 use super::conv::{Schedule, Sharing, Tiles, flatten};
 use super::foldings::foldings;
+use super::gather::{Gather, Scatter};
 use super::{Flat, Folding};
 use crate::backend::Sizes;
-use crate::cuda::families::epilogue::{Epilogue, Split, fewest_splits};
-use crate::cuda::families::hopper::{self, L2_BYTES_PER_CYCLE, MEMORY_BYTES_PER_CYCLE};
+use crate::cuda::families::epilogue::{Split, fewest_splits};
+use crate::cuda::families::hopper::{self, l2_cycles, memory_cycles, slowest};
 use crate::cuda::families::{Target, UNIT_BYTES, cheapest, varied};
 use crate::problem::{ConvProblem, Operand};
 
-pub(super) fn candidates(conv: &ConvProblem, target: Target) -> Vec<Tiles> {
+pub(super) fn ranked(conv: &ConvProblem, target: Target) -> Vec<(Tiles, f64)> {
     let flats = foldings(conv, target.sizes)
         .into_iter()
         .filter_map(|folding| flatten(conv, &folding, 1, target).ok());
-    let flats = cheapest(24, flats.map(|flat| (flat.folding, effort(&flat))));
+    let flats = cheapest(10, flats.map(|flat| (flat.folding, effort(&flat))));
     let costed = flats.iter().flat_map(|folding| costed_tiles(conv, folding, target));
     varied(costed.collect(), |a, b| {
-        let alike = [
+        [
             a.folding == b.folding,
             a.folding.vector == b.folding.vector,
             a.sharing == b.sharing,
@@ -24,9 +25,8 @@ pub(super) fn candidates(conv: &ConvProblem, target: Target) -> Vec<Tiles> {
             a.width == b.width,
             a.units == b.units,
             a.teams == b.teams,
-            a.teams == b.teams,
-        ];
-        alike.iter().filter(|&&same| same).count() as f64 / alike.len() as f64
+            (a.teams == 0) == (b.teams == 0),
+        ]
     })
 }
 
@@ -43,9 +43,9 @@ fn effort(flat: &Flat) -> f64 {
     let products =
         (blocks * units * flat.taps()) as f64 * density(flat, flat.tap_masks().as_deref()) / 4.0;
     let pixels = 256 + flat.halo(Sizes::Fixed);
-    let gather = super::gather::Gather::new(&flat.source, units, pixels, 96);
+    let gather = Gather::new(&flat.source, units, pixels, 96);
     let loads = blocks.div_ceil(2) as f64 * gather.wavefronts() / 256.0;
-    let stores = blocks as f64 * super::gather::Scatter::new(&flat.target).cycles(256) / 256.0;
+    let stores = blocks as f64 * Scatter::new(&flat.target).cycles(256) / 256.0;
     (flat.groups() * flat.pixels()) as f64 * (products + loads + stores / 2.0)
 }
 
@@ -55,35 +55,22 @@ fn costed_tiles(conv: &ConvProblem, folding: &Folding, target: Target) -> Vec<(T
     };
     let masks = whole.tap_masks();
     let varying = target.sizes == Sizes::Varying;
-    let fewest = fewest_splits(conv.numerics, whole.source.channels * conv.taps());
+    let fewest = fewest_splits(conv.numerics, whole.depth());
     let mut costed = Vec::new();
-    for (sharing, blocks) in [Sharing::Rows, Sharing::Pixels, Sharing::Turns]
-        .into_iter()
-        .flat_map(|sharing| [(sharing, 1), (sharing, 2)])
-    {
-        // With varying sizes, a short menu keeps a layer on a few kernels.
-        let widths = (48..=256).step_by(16).filter(|width| !varying || width % 128 == 0);
-        for (width, units) in widths.flat_map(|width| [2, 4, 6, 8, 16].map(|units| (width, units)))
+    for shape in shapes(&whole, target) {
+        for units in [2, 4, 6, 8, 16].into_iter().filter(|&units| units < whole.source.units() + 2)
         {
-            let unsplit =
-                Tiles { folding: *folding, sharing, blocks, width, units, teams: 1, splits: 1 };
-            let rows = whole.target.folded_channels();
-            if unsplit.rows() >= 2 * rows.next_multiple_of(64) || units >= whole.source.units() + 2
-            {
-                continue;
-            }
-            let slices =
-                whole.groups() * whole.target.outer_phases() * rows.div_ceil(unsplit.rows());
-            let jobs = slices * whole.pixels().div_ceil(unsplit.pixels());
             let chunks = whole.source.outer_phases() * whole.source.units().div_ceil(units);
-            let filling = if varying { 1 } else { target.gpu.multiprocessors / jobs };
-            let mut splits = vec![fewest, filling.max(fewest)];
+            let filling =
+                if varying { 1 } else { target.gpu.multiprocessors / jobs(&whole, &shape) };
+            let mut splits = [fewest, filling.max(fewest)]
+                .map(|wanted| Split::new(chunks, wanted).count)
+                .to_vec();
             splits.dedup();
-            for wanted in splits {
-                let splits = Split::new(chunks, wanted).count;
+            for splits in splits {
                 let flat = if splits > 1 { &split } else { &whole };
                 for teams in [0, 1, 2].into_iter().filter(|&teams| !varying || teams == 1) {
-                    let tiles = Tiles { teams, splits, ..unsplit };
+                    let tiles = Tiles { units, teams, splits, ..shape };
                     let schedule = Schedule::new(flat, masks.as_deref(), &tiles, target);
                     costed.extend(schedule.map(|schedule| (tiles, cycles(&schedule, target))));
                 }
@@ -91,6 +78,53 @@ fn costed_tiles(conv: &ConvProblem, folding: &Folding, target: Target) -> Vec<(T
         }
     }
     costed
+}
+
+/// Each way to arrange the consumers, at the widths that fill their last wave best.
+fn shapes(flat: &Flat, target: Target) -> Vec<Tiles> {
+    let mut shapes = Vec::new();
+    for sharing in [Sharing::Rows, Sharing::Pixels, Sharing::Turns] {
+        for (blocks, widest) in [(1, 256), (2, 192)] {
+            let with = |width| Tiles {
+                folding: flat.folding,
+                sharing,
+                blocks,
+                width,
+                units: 2,
+                teams: 1,
+                splits: 1,
+            };
+            if with(0).rows() >= 2 * flat.target.folded_channels().next_multiple_of(64) {
+                continue;
+            }
+            // With varying sizes, a short menu keeps a layer on a few kernels.
+            if target.sizes == Sizes::Varying {
+                shapes.push(with(256 / blocks));
+                continue;
+            }
+            let cycles = |tiles: Tiles| {
+                let waves = jobs(flat, &tiles).div_ceil(target.gpu.multiprocessors);
+                (tiles, (waves * (tiles.width + 16)) as f64)
+            };
+            let narrow = (48..=widest * 2 / 3).step_by(16).map(with).map(cycles);
+            let wide = (48..=widest)
+                .step_by(16)
+                .filter(|&width| width > widest * 2 / 3)
+                .map(with)
+                .map(cycles);
+            shapes.extend(cheapest(2, narrow).into_iter().chain(cheapest(3 - blocks / 2, wide)));
+            // With too few tiles the sums are split, which suits a wider tile.
+            shapes.extend(
+                (jobs(flat, &with(128)) < target.gpu.multiprocessors / 2).then(|| with(128)),
+            );
+        }
+    }
+    shapes
+}
+
+fn jobs(flat: &Flat, tiles: &Tiles) -> usize {
+    let row_tiles = flat.target.folded_channels().div_ceil(tiles.rows());
+    flat.groups() * flat.target.outer_phases() * row_tiles * flat.pixels().div_ceil(tiles.pixels())
 }
 
 /// A rough time, from the busiest multiprocessor's products, loads and stores.
@@ -106,38 +140,35 @@ fn cycles(schedule: &Schedule, target: Target) -> f64 {
 
     let instructions = taps * sharers * (tiles.blocks * tiles.units / 2) as f64;
     let batches = taps / rings.stage_taps as f64;
-    let products = instructions * hopper::wgmma_cycles(tiles.width) + batches * 30.0 / sharers;
+    let products = instructions * hopper::wgmma_cycles(tiles.width) + batches * 22.0 / sharers;
     let source_bytes = (tiles.units * schedule.stage_pixels * UNIT_BYTES) as f64;
-    let streamed =
-        if rings.resident { 0.0 } else { taps * (tiles.units * tiles.rows() * UNIT_BYTES) as f64 };
-    let loads = (source_bytes + streamed) / L2_BYTES_PER_CYCLE;
-    let (gathering, filling) = match tiles.teams {
+    let weight_bytes = taps * (tiles.units * tiles.rows() * UNIT_BYTES) as f64;
+    let streamed = if rings.resident { 0.0 } else { weight_bytes };
+    let loads = l2_cycles(1.8 * source_bytes + 0.69 * streamed);
+    let (latency, filling) = match tiles.teams {
         0 => (0.0, source_bytes / 128.0),
-        teams => (
-            (700.0 + 2.0 * gather.instructions() + gather.wavefronts()) / teams as f64,
-            gather.wavefronts(),
-        ),
+        _ => (1100.0 + 1.4 * gather.issue_cycles() + gather.wavefronts(), gather.wavefronts()),
     };
-    let shared = instructions * (16.0 + tiles.width as f64 / 4.0) + filling + streamed / 128.0;
-    let chunk = hopper::slowest([products, loads, gathering, shared]);
+    let gathering = latency * if tiles.teams == 2 { 0.59 } else { 1.0 };
+    let shared =
+        0.84 * instructions * (16.0 + tiles.width as f64 / 4.0) + 1.4 * filling + streamed / 128.0;
+    let sum = chunks * slowest([products, loads, gathering, shared]);
 
-    let sum = chunks * chunk;
     let stores = tiles.blocks as f64 * schedule.scatter.cycles(tiles.width);
     let waves = schedule.jobs().div_ceil(schedule.blocks) as f64;
     let busiest = match tiles.sharing {
         Sharing::Turns => {
-            waves * hopper::slowest([sum, (chunks * products + stores) / 2.0]) + stores
+            waves * slowest([sum, 0.63 * (chunks * products + stores), 0.69 * stores]) + stores
         }
-        _ => waves * hopper::slowest([sum, chunks * products + 1.3 * stores]),
+        _ => waves * (1.05 * sum + 1.35 * stores),
     };
     let conv = &flat.conv;
     let bytes =
         (conv.span(Operand::Input) + conv.span(Operand::Output)) * conv.numerics.dtype.bytes();
     let packing = schedule.packed.map_or(0.0, |packed| packed.cycles(flat, target))
-        + schedule.weights.total_units(flat) as f64 / 80.0;
-    let adding = 3000.0 + (split.count * Epilogue::of_conv(conv).sums()) as f64 / 600.0;
-    let first_stage = gathering * tiles.teams as f64;
-    hopper::slowest([busiest + first_stage, bytes as f64 / MEMORY_BYTES_PER_CYCLE])
+        + schedule.weights.total_units(flat) as f64 / 190.0;
+    6500.0
+        + slowest([busiest + 0.52 * latency, 1.1 * memory_cycles(bytes)])
         + packing
-        + if split.count > 1 { adding } else { 0.0 }
+        + hopper::adding_cycles(split.count, conv.span(conv.result()))
 }

@@ -24,7 +24,7 @@ impl Gather {
             let adjoining = (view.run * view.bytes).div_ceil(UNIT_BYTES);
             return with(adjoining.next_power_of_two().min(1 << groups.ilog2()).min(8));
         }
-        let effort = |gather: &Self| gather.instructions() as usize;
+        let effort = |gather: &Self| 8 * gather.passes() + gather.loads() + gather.registers();
         [1, 2, 4, 8].map(with).into_iter().min_by_key(effort).unwrap_or(with(1))
     }
 
@@ -33,9 +33,10 @@ impl Gather {
         (self.pixels / self.view.vector).div_ceil(self.team / self.line_threads)
     }
 
-    /// The registers of each thread that hold loaded values.
+    /// The registers of each thread that hold loaded values, or where to find them.
     pub fn registers(&self) -> usize {
-        self.loads() * self.view.access_bytes().div_ceil(4)
+        let places = if self.decodes_each_load() { 2 * self.loads() / self.passes() } else { 0 };
+        self.loads() * self.view.access_bytes().div_ceil(4) + places
     }
 
     /// The units between a stage's groups, chosen so that neighbouring lanes store to other banks.
@@ -44,19 +45,26 @@ impl Gather {
         (self.pixels - offset).next_multiple_of(8) + offset
     }
 
-    /// Roughly how many instructions each thread runs.
-    pub fn instructions(&self) -> f64 {
-        let each_load = if self.view.is_irregular() && self.line_threads > 1 { 10 } else { 3 };
-        let each_unit = 6 + 4 * self.view.vector.ilog2() as usize;
-        let units = self.items() * self.view.vector;
-        (30 * self.passes() + each_load * self.loads() + each_unit * units) as f64
+    /// Roughly the cycles that each thread takes to issue its part.
+    pub fn issue_cycles(&self) -> f64 {
+        let edges = if self.view.mixes() { 1.9 } else { 0.0 };
+        let decoding = if self.decodes_each_load() { 12.0 } else { 0.0 };
+        let each_unit = 14.0 + 8.2 * f64::from(self.view.vector.ilog2());
+        33.0 * self.passes() as f64
+            + (6.5 + edges + decoding) * self.loads() as f64
+            + each_unit * (self.items() * self.view.vector) as f64
     }
 
     /// Roughly how many cycles it takes from the L1 and shared memory that `wgmma` reads too.
     pub fn wavefronts(&self) -> f64 {
         let units = (self.groups * self.pixels) as f64;
         let warp_loads = units * UNIT_BYTES as f64 / (32 * self.view.access_bytes()) as f64;
-        warp_loads * lines_touched(&self.view, self.line_threads, self.team) + units / 8.0
+        warp_loads * lines_touched(&self.view, self.line_threads, self.team) * 1.5 + units * 0.12
+    }
+
+    fn decodes_each_load(&self) -> bool {
+        let units_are_constant = self.line_threads == 1 && self.groups >= self.view.units();
+        self.view.is_irregular() && !units_are_constant
     }
 
     fn items(&self) -> usize {
@@ -83,28 +91,38 @@ impl Scatter {
         Self { view: *view, line_threads }
     }
 
+    /// A line of one batch. Its margin spreads the lines over the banks, for the fragments' stores
+    /// or, where neighbouring lanes read different lines, for those loads.
+    pub fn line_bytes(&self) -> usize {
+        let View { adjacent, bytes, .. } = self.view;
+        128 * adjacent + if self.view.lines_adjoin() { 16 } else { (8 * adjacent * bytes).min(64) }
+    }
+
     /// The shared memory of one batch.
     pub fn staging_bytes(&self) -> usize {
-        let View { adjacent, bytes, .. } = self.view;
-        64 / adjacent * (128 * adjacent + if bytes == 4 && adjacent == 1 { 32 } else { 16 })
+        64 / self.view.adjacent * self.line_bytes()
     }
 
     /// Roughly the cycles for `width` pixels.
     pub fn cycles(&self, width: usize) -> f64 {
         let view = &self.view;
         let batches = (width * view.bytes).div_ceil(128) as f64;
-        let warp_stores = (64 * width * view.bytes) as f64 / (32 * view.access_bytes()) as f64;
+        let warp_stores =
+            (64 * width * view.bytes * view.span()) as f64 / (32 * view.access_bytes()) as f64;
         let lines = lines_touched(view, self.line_threads, WARPGROUP);
         let by_matrices = view.bytes == 2 && [1, 8].contains(&view.adjacent);
-        let staging = width as f64 * if by_matrices { 1.0 } else { 2.5 };
-        let placing = if view.is_irregular() { 4.0 } else { 0.0 };
-        120.0 * batches + staging + warp_stores * (1.5 + placing + 1.5 * lines)
+        let staging = width as f64 * if by_matrices { 0.74 } else { 5.2 };
+        let placing = if view.is_irregular() { 4.2 } else { 0.0 };
+        // Stores with gaps between the lanes leave L2 to merge parts of sectors.
+        let gaps =
+            if !view.lines_adjoin() && view.lane_bytes() > view.access_bytes() { 7.9 } else { 0.0 };
+        120.0 * batches + staging + warp_stores * (4.1 + placing + (1.4 + gaps) * lines)
     }
 }
 
 /// Roughly how many lines of 128 bytes one access by a warp touches.
 fn lines_touched(view: &View, line_threads: usize, team: usize) -> f64 {
     let lanes = if view.lines_adjoin() { 32 / line_threads } else { (team / line_threads).min(32) };
-    let along_pixels = (lanes * view.lane_bytes().min(128)) as f64 / 128.0 + 0.5;
+    let along_pixels = (lanes * view.lane_bytes().min(128)) as f64 / 128.0 + 0.79;
     if view.lines_adjoin() { along_pixels.max(4.0) } else { along_pixels * 32.0 / lanes as f64 }
 }

@@ -24,18 +24,18 @@ use crate::cuda::program::LaunchBuilder;
 use crate::error::require;
 use crate::problem::{Axis, ConvPass, ConvProblem, Operand};
 
-/// The configurations worth timing, best guess first.
-pub(super) fn candidates(conv: &ConvProblem, target: Target) -> Vec<Config> {
+/// The configurations worth timing with their cycles, best first.
+pub(super) fn candidates(conv: &ConvProblem, target: Target) -> Vec<(Config, f64)> {
     let depthwise = conv.groups > 1 && conv.in_channels == 1;
     if !hopper::applies(conv.numerics, target) || depthwise {
         return Vec::new();
     }
-    match conv.pass {
-        ConvPass::WeightGrad => weight_grad_search::candidates(conv, target)
-            .into_iter()
-            .map(Config::HopperWeightGrad)
-            .collect(),
-        _ => conv_search::candidates(conv, target).into_iter().map(Config::HopperConv).collect(),
+    if conv.pass == ConvPass::WeightGrad {
+        let ranked = weight_grad_search::ranked(conv, target).into_iter();
+        ranked.map(|(tiles, cycles)| (Config::HopperWeightGrad(tiles), cycles)).collect()
+    } else {
+        let ranked = conv_search::ranked(conv, target).into_iter();
+        ranked.map(|(tiles, cycles)| (Config::HopperConv(tiles), cycles)).collect()
     }
 }
 
@@ -141,6 +141,11 @@ impl Flat {
 
     fn taps(&self) -> usize {
         self.axes.iter().map(|axis| axis.taps).product()
+    }
+
+    /// The terms of one of the target's sums, zeros included.
+    fn depth(&self) -> usize {
+        self.source.outer_phases() * self.source.folded_channels() * self.taps()
     }
 
     /// The flat distance between neighbours along each axis.

@@ -3,7 +3,7 @@
 use super::Flat;
 use super::gather::Gather;
 use super::view::View;
-use crate::cuda::families::hopper::MEMORY_BYTES_PER_CYCLE;
+use crate::cuda::families::hopper::{memory_cycles, slowest};
 use crate::cuda::families::{Target, UNIT_BYTES};
 use crate::cuda::program::{Buffer, Grid, Program};
 use crate::problem::{ConvPass, Operand};
@@ -48,6 +48,7 @@ impl WeightTiles {
             .constant("UNITS", self.units)
             .constant("CHUNKS", self.chunks)
             .constant("MERGED", flat.folding.merged)
+            .constant("PAIRS_ROWS", flat.target.pairs_rows())
             .constant("ROW_TURN", turn(0))
             .constant("UNIT_TURN", turn(1))
             .constant("FOLLOWS_PIXELS", !program.launches.is_empty())
@@ -101,8 +102,8 @@ impl PackedPixels {
     pub fn cycles(&self, flat: &Flat, target: Target) -> f64 {
         let units = self.total_units(flat);
         let blocks = (units / Self::BLOCK_UNITS) as f64 / target.gpu.multiprocessors as f64;
-        let block = (2.0 * self.gather.instructions()).max(self.gather.wavefronts() + 256.0);
-        1500.0 + (blocks * block).max(1.5 * (units * UNIT_BYTES) as f64 / MEMORY_BYTES_PER_CYCLE)
+        let block = slowest([2.0 * self.gather.issue_cycles(), self.gather.wavefronts() + 256.0]);
+        3800.0 + slowest([blocks * block, 2.5 * memory_cycles(units * UNIT_BYTES)])
     }
 
     /// Appends `hopper/pack_pixels.cu`.

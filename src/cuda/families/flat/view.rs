@@ -26,6 +26,8 @@ pub struct View {
     pub adjacent: usize,
     /// How many flat pixels one access moves.
     pub vector: usize,
+    /// Whether a store also writes the zero after each pixel.
+    widens: bool,
 }
 
 impl View {
@@ -39,8 +41,18 @@ impl View {
         sizes: Sizes,
     ) -> Self {
         let mixed = [0, 1, 2].map(|i| mixing.covers(i) && axes[i].count > 1);
-        let mut view =
-            Self { operand, layout, bytes, channels, axes, mixed, run: 1, adjacent: 1, vector: 1 };
+        let mut view = Self {
+            operand,
+            layout,
+            bytes,
+            channels,
+            axes,
+            mixed,
+            run: 1,
+            adjacent: 1,
+            vector: 1,
+            widens: false,
+        };
         let (width, stride) = (axes[2], layout.strides[4]);
         view.run = view.adjacent_channels();
         let mut steps = [stride, 0, 0];
@@ -58,6 +70,10 @@ impl View {
         let (width, stride) = (self.axes[2], self.layout.strides[4]);
         let phases = self.run / self.adjacent_channels();
         let whole_pixels = self.adjacent == self.run && phases == width.count;
+        if sizes == Sizes::Fixed && (width.span, stride) == (2, 1) {
+            let widest = self.widest_access([width.size]);
+            (self.widens, self.vector) = (widest > 1, (widest / 2).clamp(1, most));
+        }
         if sizes == Sizes::Varying || !whole_pixels || width.step * stride != self.adjacent {
             return 0;
         }
@@ -82,6 +98,10 @@ impl View {
         self.folded_channels().div_ceil(UNIT_BYTES / self.bytes)
     }
 
+    pub fn mixes(&self) -> bool {
+        self.mixed.contains(&true)
+    }
+
     pub fn is_mixed(&self, axis: usize) -> bool {
         self.mixed[axis]
     }
@@ -99,7 +119,12 @@ impl View {
     }
 
     pub fn access_bytes(&self) -> usize {
-        self.vector * self.adjacent * self.bytes
+        (self.vector * self.adjacent * self.bytes) << usize::from(self.widens)
+    }
+
+    /// The elements that each one of its flat form stands for.
+    pub fn span(&self) -> usize {
+        self.axes.iter().map(|axis| axis.span).product()
     }
 
     /// The phases along each axis that belong to outer phase `outer`.
@@ -115,7 +140,7 @@ impl View {
 
     /// Adds what names its folded channels, which does not depend on the image's size.
     pub fn describe_folding(&self, launch: &mut LaunchBuilder) {
-        let channels_fastest = self.adjacent_channels() > 1 && self.mixed.contains(&true);
+        let channels_fastest = self.adjacent_channels() > 1 && self.mixes();
         launch
             .fixed("channels", self.channels)
             .fixed("folded_channels", self.folded_channels())
@@ -135,6 +160,8 @@ impl View {
             .fixed_list("step", &self.axes.map(|axis| axis.step))
             .fixed_list("origin", &self.axes.map(|axis| axis.origin))
             .fixed_list("phase_step", &self.axes.map(|axis| axis.phase_step))
+            .fixed_list("span", &self.axes.map(|axis| axis.span))
+            .fixed("widens", self.widens.into())
             .fixed("adjacent", self.adjacent)
             .fixed("vector", self.vector)
             .fixed("line_threads", line_threads)
@@ -144,6 +171,12 @@ impl View {
     /// Whether one access's channels are followed in memory by the next one's.
     pub fn lines_adjoin(&self) -> bool {
         self.run > self.adjacent && self.adjacent * self.bytes >= 8
+    }
+
+    /// Whether a target's lanes should each hold two adjacent channels. Whole units of 16-bit
+    /// channels are transposed by an instruction instead.
+    pub fn pairs_rows(&self) -> bool {
+        [2, 4].contains(&self.adjacent)
     }
 
     fn phases(&self, mixed: bool) -> usize {

@@ -38,6 +38,8 @@ pub(super) struct Schedule<'a> {
     pub split: Split,
     /// The most units of the source that one tile's rows span.
     pub source_units: usize,
+    pub bands: usize,
+    /// Of each band.
     pub source_pixels: usize,
     /// For the source and the target.
     pub gathers: [Gather; 2],
@@ -70,7 +72,14 @@ impl<'a> Schedule<'a> {
         let source_units = (latest_start + tile_pairs).div_ceil(slots).min(flat.source.units());
         let source_groups = source_units * flat.source.outer_phases();
         let halo = flat.halo(target.sizes);
-        let source_pixels = tiles.pixels + halo;
+        let (lines, band) = (
+            flat.axes[0].taps * flat.axes[1].taps,
+            tiles.pixels + flat.lead + flat.axes[2].reach(),
+        );
+        let (bands, source_pixels) = match tiles.teams == 0 && lines * band < tiles.pixels + halo {
+            true => (lines, band.next_multiple_of(flat.source.vector)),
+            false => (1, tiles.pixels + halo),
+        };
         let gathers = [
             Gather::new(&flat.source, source_groups, source_pixels, WARPGROUP),
             Gather::new(&flat.target, tiles.width / unit, tiles.pixels, WARPGROUP),
@@ -86,7 +95,7 @@ impl<'a> Schedule<'a> {
             false => (tiles.width / unit, gathers[1].pitch()),
         };
         let stage_bytes =
-            (source_groups * gathers[0].pitch() + target_lines * target_pitch) * UNIT_BYTES;
+            (source_groups * bands * gathers[0].pitch() + target_lines * target_pitch) * UNIT_BYTES;
         let limit = if tiles.teams == 0 { usize::MAX } else { SHARED_BYTES_WITH_GATHERS };
         let stages = ((target.gpu.shared_bytes.min(limit) - BARRIER_BYTES) / stage_bytes).min(8);
         require(stages >= 3, "the tile leaves too few stages")?;
@@ -94,7 +103,11 @@ impl<'a> Schedule<'a> {
         let steps = flat.pixels().div_ceil(tiles.pixels);
         let packed = (tiles.teams == 0).then(|| {
             [
-                PackedPixels::new(&flat.source, flat.source.units(), steps * tiles.pixels + halo),
+                PackedPixels::new(
+                    &flat.source,
+                    flat.source.units(),
+                    steps * tiles.pixels + halo + flat.source.vector,
+                ),
                 PackedPixels::new(
                     &flat.target,
                     column_tiles * tiles.width / unit,
@@ -122,6 +135,7 @@ impl<'a> Schedule<'a> {
             column_tiles,
             split: Split::new(steps, filling.min(most).min(steps.div_ceil(2)).max(fewest)),
             source_units,
+            bands,
             source_pixels,
             gathers,
             packed,
@@ -234,6 +248,7 @@ pub(in crate::cuda::families) fn program(
         .constant("TEAMS", tiles.teams)
         .constant("STAGES", schedule.stages)
         .constant("SOURCE_UNITS", schedule.source_units)
+        .constant("BANDS", schedule.bands)
         .constant("SOURCE_PIXELS", schedule.source_pixels)
         .constant("SOURCE_PITCH", gathers[0].pitch())
         .constant("TARGET_PITCH", schedule.target_pitch)

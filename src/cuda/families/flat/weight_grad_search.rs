@@ -2,18 +2,20 @@
 
 use super::Flat;
 use super::foldings::foldings;
+use super::gather::Gather;
 use super::weight_grad::{Schedule, Tiles, flatten, slots};
 use crate::backend::Sizes;
-use crate::cuda::families::hopper::{self, L2_BYTES_PER_CYCLE, MEMORY_BYTES_PER_CYCLE};
-use crate::cuda::families::{Target, unit_elements, varied};
+use crate::cuda::families::hopper::{l2_cycles, memory_cycles, slowest};
+use crate::cuda::families::{Target, cheapest, unit_elements, varied};
 use crate::problem::{ConvProblem, Operand};
 
-pub(super) fn candidates(conv: &ConvProblem, target: Target) -> Vec<Tiles> {
+pub(super) fn ranked(conv: &ConvProblem, target: Target) -> Vec<(Tiles, f64)> {
     let flats = foldings(conv, target.sizes)
         .into_iter()
         .filter_map(|folding| flatten(conv, &folding, target).ok());
-    varied(flats.flat_map(|flat| costed_tiles(&flat, target)).collect(), |a, b| {
-        let alike = [
+    let flats = cheapest(8, flats.map(|flat| (flat, effort(&flat))));
+    varied(flats.iter().flat_map(|flat| costed_tiles(flat, target)).collect(), |a, b| {
+        [
             a.folding == b.folding,
             a.folding.vector == b.folding.vector,
             a.consumers == b.consumers,
@@ -22,9 +24,21 @@ pub(super) fn candidates(conv: &ConvProblem, target: Target) -> Vec<Tiles> {
             a.pixels == b.pixels,
             a.teams == b.teams,
             (a.teams == 0) == (b.teams == 0),
-        ];
-        alike.iter().filter(|&&same| same).count() as f64 / alike.len() as f64
+        ]
     })
+}
+
+/// A folding's cycles on one multiprocessor with a typical tile, to choose the few that get costed.
+fn effort(flat: &Flat) -> f64 {
+    let rows = (flat.source.units() * slots(flat) * unit_elements(flat.conv.numerics))
+        .next_multiple_of(64);
+    let columns = flat.target.channels.next_multiple_of(8);
+    let products = (rows * (columns + 32) * flat.source.bytes) as f64 / 4096.0;
+    let units = flat.source.outer_phases() * flat.source.units();
+    let source = Gather::new(&flat.source, units, 256 + flat.halo(Sizes::Fixed), 128).wavefronts();
+    let target = Gather::new(&flat.target, flat.target.units(), 256, 128).wavefronts();
+    let loads = columns.div_ceil(128) as f64 * source + rows.div_ceil(256) as f64 * target;
+    (flat.groups() * flat.pixels()) as f64 * (products + loads / 256.0)
 }
 
 fn costed_tiles(flat: &Flat, target: Target) -> Vec<(Tiles, f64)> {
@@ -45,20 +59,15 @@ fn costed_tiles(flat: &Flat, target: Target) -> Vec<(Tiles, f64)> {
         if consumers * (blocks - 1) >= row_blocks || consumers > row_blocks {
             continue;
         }
-        for (&width, steps) in
-            widths.iter().flat_map(|width| [2, 4, 6, 8, 12, 16, 32].map(|steps| (width, steps)))
-        {
+        for &width in widths.iter().filter(|&&width| blocks * width <= 384) {
             for teams in teams.clone() {
-                let tiles = Tiles {
-                    folding: flat.folding,
-                    consumers,
-                    blocks,
-                    width,
-                    pixels: steps * 2 * unit,
-                    teams,
-                };
-                let schedule = Schedule::new(flat, &tiles, target);
-                costed.extend(schedule.map(|schedule| (tiles, cycles(&schedule, target))));
+                // A stage that does not fit rules out every longer one.
+                costed.extend([2, 4, 6, 8, 12, 16, 32].into_iter().map_while(|steps| {
+                    let pixels = steps * 2 * unit;
+                    let tiles =
+                        Tiles { folding: flat.folding, consumers, blocks, width, pixels, teams };
+                    Some((tiles, cycles(&Schedule::new(flat, &tiles, target).ok()?, target)))
+                }));
             }
         }
     }
@@ -71,29 +80,30 @@ fn cycles(schedule: &Schedule, target: Target) -> f64 {
     let conv = &flat.conv;
     let steps = (tiles.pixels / (2 * unit_elements(conv.numerics))) as f64;
     let (width, blocks) = (tiles.width as f64, (tiles.consumers * tiles.blocks) as f64);
-    let products = steps * blocks * width / 2.0;
+    let products = steps * blocks * width * 0.3;
     // A consumer loads, issues and waits in turn, however little there is to multiply.
-    let issuing = steps * (50.0 + tiles.blocks as f64 * (8.0 + width / 4.0));
-    let loads = schedule.stage_bytes as f64 / L2_BYTES_PER_CYCLE;
-    let (gathering, filling) = match tiles.teams {
+    let issuing = steps * (80.0 + tiles.blocks as f64 * (17.0 + width * 0.32));
+    let loads = l2_cycles(1.3 * schedule.stage_bytes as f64);
+    let (latency, filling) = match tiles.teams {
         0 => (0.0, schedule.stage_bytes as f64 / 128.0),
-        teams => {
+        _ => {
             let wavefronts = gathers[0].wavefronts() + gathers[1].wavefronts();
-            let instructions = gathers[0].instructions() + gathers[1].instructions();
-            ((700.0 + 2.0 * instructions + wavefronts) / teams as f64, wavefronts)
+            let issue = gathers[0].issue_cycles() + gathers[1].issue_cycles();
+            (550.0 + 2.0 * issue + 0.43 * wavefronts, wavefronts)
         }
     };
-    let shared = steps * blocks * (16.0 + width / 4.0) + filling;
-    let stage = hopper::slowest([products, issuing, loads, gathering, shared]) + 30.0;
-    let stores = blocks * 64.0 * width * 4.0 / 24.0;
+    let gathering = latency * [1.0, 1.0, 0.55, 0.45][tiles.teams];
+    let shared = steps * blocks * (18.0 + width / 4.0) + 0.9 * filling;
+    let stage = slowest([products, issuing, loads, gathering, shared]) + 65.0;
+    let stores = blocks * width * 8.7;
     let waves = schedule.blocks().div_ceil(target.gpu.multiprocessors) as f64;
-    let busiest =
-        waves * (split.steps as f64 * stage + stores + gathering * tiles.teams as f64 + 1500.0);
+    let busiest = waves * (split.steps as f64 * stage + stores + 1.6 * latency + 1300.0);
     let bytes =
         (conv.span(Operand::Input) + conv.span(Operand::Output)) * conv.numerics.dtype.bytes();
     let packing: f64 =
         schedule.packed.iter().flatten().map(|packed| packed.cycles(flat, target)).sum();
-    hopper::slowest([busiest, bytes as f64 / MEMORY_BYTES_PER_CYCLE])
+    5200.0
+        + slowest([busiest, 1.1 * memory_cycles(bytes)])
         + packing
-        + schedule.partial_sums() as f64 / 600.0
+        + schedule.partial_sums() as f64 / 580.0
 }

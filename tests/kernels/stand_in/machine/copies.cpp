@@ -1,8 +1,10 @@
 // Hopper's barriers in shared memory, and its copy engine.
 #include <cstdio>
 #include <cstring>
+#include <utility>
 
 #include "machine.h"
+#include "ptx/tma.cuh"
 
 namespace stand_in {
 namespace {
@@ -15,8 +17,11 @@ struct Tiling {
   u64 address;
   u64 strides[MAX_RANK];
   u32 sizes[MAX_RANK];
-  u32 box[MAX_RANK];
-  u32 rounds_to_tf32;
+  u16 box[MAX_RANK];
+  u16 rounds_to_tf32;
+  // In im2col mode, for width, height and depth. `box[1]` is then the number of windows.
+  u16 spatial_rank;
+  short lower[3], upper[3], steps[3];
 };
 
 struct Corner {
@@ -106,6 +111,37 @@ std::vector<u8> read_box(const TensorMap& map, Corner corner) {
   return box;
 }
 
+// The corners of successive windows run through the bounding box, and on into the next image.
+std::vector<u8> read_windows(const TensorMap& map, Corner corner, Corner tap) {
+  Tiling pixel = tiling_of(map);
+  const int windows = std::exchange(pixel.box[1], 1), rank = pixel.spatial_rank;
+  const auto last = [&](int i) { return int(pixel.sizes[1 + i]) - 1 + pixel.upper[i]; };
+  for (int i = 0; i < rank; ++i) {
+    const int at = corner.at[1 + i];
+    if (at < pixel.lower[i] || at > last(i)) fail("a window starts at %d, outside the box", at);
+  }
+  TensorMap single;
+  memcpy(&single, &pixel, sizeof pixel);
+  std::vector<u8> box;
+  for (int window = 0; window < windows; ++window) {
+    Corner element = corner;
+    for (int i = 0; i < rank; ++i) element.at[1 + i] += tap.at[i];
+    const std::vector<u8> line = read_box(single, element);
+    box.insert(box.end(), line.begin(), line.end());
+    int i = 0;
+    for (; i < rank && (corner.at[1 + i] += pixel.steps[i]) > last(i); ++i)
+      corner.at[1 + i] = pixel.lower[i];
+    if (i == rank) ++corner.at[1 + rank];
+  }
+  return box;
+}
+
+void deliver(const Delivery& to, bool to_pair, const std::vector<u8>& box) {
+  if (!to_pair) return start({self->block, to.target, to.barrier, true, box});
+  if (launch.cluster != 2) fail("a multicast in a cluster of %u", launch.cluster);
+  for (Block& block : cluster) start({&block, to.target, to.barrier, true, box});
+}
+
 void start_store(const TensorMap& map, Corner corner, u32 source) {
   const Tiling tiling = tiling_of(map);
   shared_at(*self->block, source, box_bytes(tiling), ROW_BYTES);
@@ -121,6 +157,17 @@ void start_store(const TensorMap& map, Corner corner, u32 source) {
 }
 
 }  // namespace
+
+void load_box(const Delivery& to, bool to_pair, const TensorMap& map, int x, int y, int z) {
+  deliver(to, to_pair, read_box(map, {x, y, z}));
+}
+
+void load_windows(const Delivery& to, bool to_pair, const TensorMap& map, int channel, int image,
+                  const int (&corner)[3], const u16 (&tap)[3]) {
+  Corner first = {channel, corner[2], corner[1], corner[0]};
+  first.at[1 + tiling_of(map).spatial_rank] = image;
+  deliver(to, to_pair, read_windows(map, first, {tap[2], tap[1], tap[0]}));
+}
 
 bool deliver_one_load() {
   if (loads.empty()) return false;
@@ -189,16 +236,6 @@ void load_bulk(u32 target, const void* source, u32 bytes, u32 barrier) {
   check_global(u64(source), bytes, Use::read);
   const u8* first = static_cast<const u8*>(source);
   start({self->block, target, barrier, false, {first, first + bytes}});
-}
-
-void load_box(u32 target, const TensorMap& map, int inner, int outer, u32 barrier) {
-  start({self->block, target, barrier, true, read_box(map, {inner, outer})});
-}
-
-void load_box_to_pair(u32 target, const TensorMap& map, int inner, int outer, u32 barrier) {
-  if (launch.cluster != 2) fail("a multicast in a cluster of %u", launch.cluster);
-  const std::vector<u8> box = read_box(map, {inner, outer});
-  for (Block& block : cluster) start({&block, target, barrier, true, box});
 }
 
 void store_box(const TensorMap& map, int inner, int outer, u32 source) {

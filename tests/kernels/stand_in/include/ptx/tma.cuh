@@ -3,14 +3,31 @@
 
 #include "common/types.cuh"
 
+struct Delivery {
+  u32 target, barrier;
+  bool is_last_use;
+};
+
 namespace stand_in {
+void load_box(const Delivery& to, bool to_pair, const TensorMap& map, int x, int y, int z);
+void load_windows(const Delivery& to, bool to_pair, const TensorMap& map, int channel, int image,
+                  const int (&corner)[3], const u16 (&tap)[3]);
 void await_box_stores(unsigned pending);
+}  // namespace stand_in
+
+template <bool TO_PAIR>
+void load_box(const Delivery& to, const TensorMap& map, int x, int y, int z = 0) {
+  stand_in::load_box(to, TO_PAIR, map, x, y, z);
+}
+
+template <bool TO_PAIR, bool VOLUME>
+void load_windows(const Delivery& to, const TensorMap& map, int channel, int image,
+                  const int (&corner)[3], const u16 (&tap)[3]) {
+  stand_in::load_windows(to, TO_PAIR, map, channel, image, corner, tap);
 }
 
 inline void prefetch_tensor_map(const TensorMap&) {}
 void load_bulk(u32 target, const void* source, u32 bytes, u32 barrier);
-void load_box(u32 target, const TensorMap& map, int inner, int outer, u32 barrier);
-void load_box_to_pair(u32 target, const TensorMap& map, int inner, int outer, u32 barrier);
 void store_box(const TensorMap& map, int inner, int outer, u32 source);
 
 template <int PENDING>

@@ -1,0 +1,42 @@
+// One stage of a factor, from a tensor in any `Form` to swizzled lines of 128 bytes.
+#pragma once
+
+#include "hopper/matmul_store.cuh"
+
+// Loads the box whose first line is `line`, from element `first` of each line.
+template <Form FORM, bool TO_PAIR, class P>
+DEVICE void load_lines(const P& p, const Delivery& to, const TensorMap& map, Index line,
+                       Index first) {
+  if constexpr (FORM == Form::matrix) {
+    load_box<TO_PAIR>(to, map, first, line);
+  } else if constexpr (FORM == Form::filters) {
+    // The data gradient meets the taps in reverse.
+    const int filter = take_digit(line, p.channels);
+    load_box<TO_PAIR>(to, map, first + (p.taps - 1 - line) * p.columns, filter);
+  } else if constexpr (FORM == Form::images) {
+    const int pixel = take_digit(first, p.image_pixels);
+    load_box<TO_PAIR>(to, map, pixel, line, first);
+  } else {
+    const int channel = take_digit(first, p.channels);
+    int corner[3];
+    u16 tap[3];
+#pragma unroll
+    for (int axis = 2; axis >= 0; --axis) {
+      corner[axis] = take_digit(line, p.outputs(axis)) * p.stride(axis) - p.padding(axis);
+      tap[axis] = take_digit(first, p.filter(axis)) * p.dilation(axis);
+    }
+    load_windows<TO_PAIR, bool(P::is_volume)>(to, map, channel, line, corner, tap);
+  }
+}
+
+// Loads BOXES boxes of `box_size` outer indices. If the cluster shares the factor, each block loads
+// every other box, counted from `first_box`.
+template <Form FORM, int BOXES, bool TRANSPOSED, bool SHARED>
+DEVICE void load_factor(const Params& p, Delivery to, const TensorMap& map, Index outer,
+                        Index depth, int box_size, int first_box) {
+#pragma unroll
+  for (int box = 0; box < BOXES; ++box, outer += box_size, to.target += box_size * LINE_BYTES) {
+    if (SHARED && (first_box + box) % 2 != blockIdx.x % 2) continue;
+    load_lines<FORM, SHARED>(p, to, map, TRANSPOSED ? depth : outer, TRANSPOSED ? outer : depth);
+  }
+}
