@@ -11,7 +11,7 @@ mod tile;
 use half::{bf16, f16};
 
 pub use copy::{Dim, Elements};
-pub use derivative::Derivative;
+pub use derivative::{Aligned, Derivative, MAX_WIDTH};
 pub use dot::{MAX_STREAMED_ROWS, MaskedDots, STREAMED_COLUMNS, StreamedDots};
 pub use epilogue::{Bias, Epilogue, Float};
 pub use tile::{Product, Row, Step, Tiles};
@@ -54,7 +54,7 @@ impl<R: Float> Kernels<R> {
             masked_dots: dot::masked_table::<S>(),
             streamed_dots: dot::streamed_table::<S, E>(),
             epilogue: epilogue::kernel::<S>,
-            derivative: derivative::kernel::<S>,
+            derivative: derivative::kernel::<S, E>,
         }
     }
 }
