@@ -75,6 +75,19 @@ def test_a_wrong_answer_fails_its_row(monkeypatch, factor):
     assert "error above 1e-05: naiad" in measure.measure(row, options).failure
 
 
+def test_inputs_rotate_until_twice_the_cache_is_displaced():
+    assert measure.rotation(read_bytes=1, written_bytes=40, cache_bytes=50) == 100
+    assert measure.rotation(read_bytes=1, written_bytes=90, cache_bytes=50) == 2
+
+
+@pytest.mark.parametrize(("pass_", "width"), [("bprop", 512 * 256), ("wgrad", 64 * 256)])
+def test_a_gradients_inputs_are_only_what_it_reads(pass_, width):
+    shape = workloads.Product(**PRODUCT, weights=1)
+    row = rows.Row("linear_backward", "tiny", "fp32", "", pass_, shape)
+    drawn = cases.build(row, torch.device("cpu")).draw()
+    assert [tensor.numel() for tensor in drawn] == [width, 64 * 512]
+
+
 def test_a_job_that_raises_dies_or_hangs_costs_only_itself():
     worker = Worker()
     try:

@@ -126,13 +126,19 @@ def _linear(shape: Product, random: Callable[..., Tensor], peer: str) -> Case:
 
 
 def _linear_backward(shape: Product, pass_: str, random: Callable[..., Tensor], peer: str) -> Case:
-    def bind(linear: Callable[..., Tensor], x: Tensor, weight: Tensor, gradient: Tensor) -> Call:
-        factors = [x.detach(), weight.detach()]
-        wanted = factors[pass_ == "wgrad"].requires_grad_()
-        return partial(torch.autograd.grad, linear(*factors), wanted, gradient, retain_graph=True)
+    # The factor whose gradient is taken is not read, so one serves every set of inputs.
+    x, weight = _factors(shape, random)
+    unread, read = (weight, x) if pass_ == "wgrad" else (x, weight)
+    scale = 1 if pass_ == "wgrad" else shape.in_features
+    draws = [partial(random, read.shape, scale), partial(random, [shape.rows, shape.out_features])]
+
+    def bind(linear: Callable[..., Tensor], other: Tensor, gradient: Tensor) -> Call:
+        wanted = unread.to(other.dtype).detach().requires_grad_()
+        output = linear(other, wanted) if pass_ == "wgrad" else linear(wanted, other)
+        return partial(torch.autograd.grad, output, wanted, gradient, retain_graph=True)
 
     return Case(
-        lambda: (*_factors(shape, random), random([shape.rows, shape.out_features])),
+        lambda: tuple(draw() for draw in draws),
         partial(bind, torch.ops.triton.linear.default),
         {peer: partial(bind, F.linear)},
     )

@@ -117,17 +117,11 @@ def relative_error(results: Sequence[Tensor], references: Sequence[Tensor]) -> f
     return torch.stack(errors).max().item()
 
 
-def _input_sets(case: cases.Case, row: Row, device: torch.device) -> list[tuple[Tensor, ...]]:
-    """Enough sets that twice the L2 cache is read between two uses of one."""
-    first = case.draw()
-    if device.type == "cpu":
-        return [first]
-    read = list(first)
-    if row.suite == "linear_backward":
-        del read[row.pass_ == "wgrad"]
-    cache_bytes = torch.cuda.get_device_properties(device).L2_cache_size
-    others = math.ceil(2 * cache_bytes / sum(tensor.nbytes for tensor in read))
-    return [first, *(case.draw() for _ in range(min(others, _MAX_INPUT_SETS)))]
+def rotation(read_bytes: int, written_bytes: int, cache_bytes: int) -> int:
+    """How many more sets of inputs it takes to push the first out of the L2 cache."""
+    # Every call writes the same memory, which displaces more each time only if it does not fit.
+    displaced = read_bytes + (written_bytes if written_bytes > cache_bytes else 0)
+    return min(math.ceil(2 * cache_bytes / displaced), _MAX_INPUT_SETS)
 
 
 class _Bench:
@@ -136,8 +130,14 @@ class _Bench:
     def __init__(self, row: Row, device: torch.device) -> None:
         self.device = device
         self.case = cases.build(row, device)
-        self.sets = _input_sets(self.case, row, device)
-        self.reference = _reference(self.case, self.sets[0])
+        first = self.case.draw()
+        self.reference = _reference(self.case, first)
+        self.sets = [first]
+        if device.type == "cuda":
+            read = sum(tensor.nbytes for tensor in first)
+            written = sum(tensor.numel() for tensor in self.reference) * first[0].itemsize
+            others = rotation(read, written, torch.cuda.get_device_properties(device).L2_cache_size)
+            self.sets += [self.case.draw() for _ in range(others)]
 
     def prepare(self, bind: cases.Binder, search: bool, candidate: int | None) -> _Trial:
         with choosing(search, candidate):
