@@ -99,7 +99,7 @@ fn matmul_candidates(problem: &MatmulProblem, lanes: usize) -> Vec<Config> {
     let streamed = Config::new(Streamed, 8, 64, 4096);
     let by_columns = [(512, 256, 256), (1024, 512, 256), (256, 256, 128)]
         .map(|(rows, columns, depth)| Config::new(Channels, rows, columns / products, depth));
-    let by_rows = [(256, 96, 512), (256, 384, 256)]
+    let by_rows = [(256, 384, 1024), (256, 96, 512)]
         .map(|(rows, columns, depth)| Config::new(Pixels, rows, columns / products, depth));
 
     // Each factor is staged once for a block of the other, and costs more if it is transposed.

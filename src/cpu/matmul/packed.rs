@@ -48,7 +48,15 @@ pub unsafe fn run<R: Float>(
     let (panels, packed_blocks) = (width / panel, packed.div_ceil(width));
 
     let source = orient(transposed, [factors.input, factors.weights[0]])[0].1;
-    let staged = if source.outer_stride == 1 && source.depth_stride != 1 {
+    // A block that meets only one panel would be copied just to be read once.
+    let is_in_place = panels == 1
+        && kernels.need_no_widening()
+        && source.depth_stride == 1
+        && u32::try_from(height * source.outer_stride).is_ok()
+        && factors.weights.iter().all(|weight| weight.1 == factors.weights[0].1);
+    let staged = if is_in_place {
+        Pitches { outer: source.outer_stride, depth: 1 }
+    } else if source.outer_stride == 1 && source.depth_stride != 1 {
         Pitches { outer: 1, depth: odd_pitch(height) }
     } else {
         Pitches { outer: odd_pitch(depth), depth: 1 }
@@ -59,7 +67,8 @@ pub unsafe fn run<R: Float>(
         (0..depth).map(|term| Step::new(term * staged.depth, term * panel)).collect();
 
     let mut layout = Layout::default();
-    let scalars = layout.reserve::<R>((height * staged.outer).max(depth * staged.depth))?;
+    let staged_len = (height * staged.outer).max(depth * staged.depth);
+    let scalars = layout.reserve::<R>(if is_in_place { 0 } else { staged_len })?;
     let vectors = layout.reserve::<R>(depth * panel)?;
     let bias = layout.reserve::<R>(height.max(panel))?;
     let rounds = factors.depth.div_ceil(depth) * depth.div_ceil(round);
@@ -84,7 +93,11 @@ pub unsafe fn run<R: Float>(
             for terms in blocks(factors.depth, depth) {
                 for (product, &weight) in factors.weights.iter().enumerate() {
                     let [first, second] = orient(transposed, [factors.input, weight]);
-                    if transposed || product == 0 {
+                    let mut left = scalars.cast_const();
+                    if is_in_place {
+                        left =
+                            kernels.at(first.0, lines.start * staged.outer + terms.start).0.cast();
+                    } else if transposed || product == 0 {
                         stage(kernels, first, &lines, &terms, scalars, staged);
                     }
                     for (strip, sums) in strips().zip(&mut sums[product * panels..]) {
@@ -92,7 +105,7 @@ pub unsafe fn run<R: Float>(
                         for steps in steps[..terms.len()].chunks(round) {
                             let (sums, adds) = sums.next_round();
                             kernels.tiles.multiply(&Product {
-                                left: scalars,
+                                left,
                                 rows: &rows[..lines.len()],
                                 right: vectors,
                                 columns: strip.len(),

@@ -19,7 +19,12 @@ const MIN_TILE: usize = 24;
 /// Many phases take room from a tile's positions down to this, and then from its channels.
 const TILE_OF_MANY_PHASES: usize = 128;
 
+/// A task takes neighbouring groups up to this many channels. They share cache lines in a
+/// channels-last tensor, and their windows have the same padding.
+const NEIGHBOURING_CHANNELS: usize = 256;
+
 /// Some results. Channels count from a group's first.
+#[derive(Clone)]
 pub struct Task {
     pub groups: Range<usize>,
     pub tile: Tile,
@@ -32,6 +37,8 @@ pub struct Job<'a, R: 'static> {
     pub call: &'a Call<'a, R>,
     pub lanes: Lanes<R>,
     pub tiling: Tiling,
+    /// The groups of a task, in whole bundles.
+    span: usize,
     /// The result channels of a task.
     pub width: usize,
     /// The result channels whose weights are packed together.
@@ -58,14 +65,18 @@ impl<'a, R: Float> Job<'a, R> {
             .min(config.columns / lanes.bundle)
             .min(if lanes.is_flat { MAX_WEIGHTS / taps } else { usize::MAX });
         let mut width = even_multiple(channels, width_limit, unit);
+        let widest = lanes.bundle * channels.max(pass.source.channels);
+        let mut run = even_block(bundles, NEIGHBOURING_CHANNELS / widest);
         let mut limit = config.rows.min(sums_limit / width);
         let (tiling, channel_len) = loop {
             let tiling = Tiling::new(pass.problem.batch, &pass.readings, limit);
             let channel_len = Window::new(&pass.readings, tiling.shape, 1, order).len;
-            let is_filled =
-                workers.are_filled_by(bundles * tiling.count() * channels.div_ceil(width));
+            let is_filled = workers
+                .are_filled_by(bundles.div_ceil(run) * tiling.count() * channels.div_ceil(width));
             if channel_len > MAX_WINDOW && tiling.size() > 1 {
                 limit = tiling.size() / 2;
+            } else if !is_filled && run > 1 {
+                run = even_block(bundles, run - 1);
             } else if !is_filled && width > unit.max(MIN_TILE) && 4 * width >= tiling.size() {
                 width = even_multiple(channels, width - 1, unit);
             } else if !is_filled && tiling.size() > MIN_TILE {
@@ -88,7 +99,20 @@ impl<'a, R: Float> Job<'a, R> {
             ([lanes.bundle, panel * lanes.bundle], tiling.size() * lanes.bundle)
         };
         let sums_len = panel * channel_sums;
-        Self { pass, call, lanes, tiling, width, panel, depth, window, weight_pitches, sums_len }
+        let span = run * lanes.bundle;
+        Self {
+            pass,
+            call,
+            lanes,
+            tiling,
+            span,
+            width,
+            panel,
+            depth,
+            window,
+            weight_pitches,
+            sums_len,
+        }
     }
 
     pub fn bundles(&self) -> usize {
@@ -96,14 +120,16 @@ impl<'a, R: Float> Job<'a, R> {
     }
 
     pub fn tasks(&self) -> usize {
-        self.bundles() * self.tiling.count() * self.pass.result.channels.div_ceil(self.width)
+        self.pass.problem.groups.div_ceil(self.span)
+            * self.tiling.count()
+            * self.pass.result.channels.div_ceil(self.width)
     }
 
     pub fn task(&self, index: usize) -> Task {
         let channels = self.pass.result.channels;
         let (blocks, tiles) = (channels.div_ceil(self.width), self.tiling.count());
         Task {
-            groups: block(self.pass.problem.groups, self.lanes.bundle, index / blocks / tiles),
+            groups: block(self.pass.problem.groups, self.span, index / blocks / tiles),
             tile: self.tiling.tile(index / blocks % tiles),
             channels: block(channels, self.width, index % blocks),
         }

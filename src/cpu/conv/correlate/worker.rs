@@ -78,6 +78,13 @@ impl<'a, R: Float> Worker<'a, R> {
     /// # Safety
     /// The task must be one of the job's, whose operands must be laid out as its problem says.
     pub unsafe fn run(&mut self, task: &Task) {
+        for groups in blocks_of(&task.groups, self.job.lanes.bundle) {
+            // SAFETY: this is a part of the caller's task.
+            unsafe { self.run_bundle(&Task { groups, ..task.clone() }) }
+        }
+    }
+
+    unsafe fn run_bundle(&mut self, task: &Task) {
         let job = self.job;
         let Job { pass: Pass { source, phases, .. }, call, .. } = job;
         let panels = || blocks_of(&task.channels, job.panel).enumerate();
