@@ -169,7 +169,7 @@ DEVICE void consume(const Params& p, int warp) {
     if (ALTERNATE) turns.pass();
     wgmma_wait<0>();
     pin_registers(sums);
-    used.settle();
+    SWAPPED ? used.settle_after_loads() : used.settle();
     if constexpr (SWAPPED) {
       Stored* matrix = SPLIT ? (Stored*)p.partials + tile.split * p.elements : (Stored*)p.result;
       store_swapped(p, matrix, sums, tile.row + first_row, tile.column);

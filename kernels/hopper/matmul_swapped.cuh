@@ -38,7 +38,7 @@ DEVICE void multiply_swapped(float (&sums)[BLOCKS][HALF_N], const u8* panels, co
       wgmma<Factor, false>(sums[block], a[block], b.at(2 * step));
     wgmma_commit();
     wgmma_wait<1>();
-    if (step == 0) used.settle();
+    if (step == 0) used.settle_after_loads();
   }
 }
 

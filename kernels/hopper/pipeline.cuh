@@ -67,6 +67,12 @@ struct Release {
     if (CLUSTER > 1 && empty != 0 && lane < CLUSTER) barrier_arrive_at(empty, lane);
     empty = 0;
   }
+
+  // For a stage that the lanes read themselves, since only one of them arrives.
+  DEVICE void settle_after_loads() {
+    __syncwarp();
+    settle();
+  }
 };
 
 // Two consumers that own whole tiles multiply in turns, so one's epilogue hides behind the other's

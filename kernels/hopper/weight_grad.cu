@@ -72,7 +72,8 @@ DEVICE void gather_stages(const Params& p, const Tile& tile, int team) {
     } else {
       target.stash(stage_of(ring) + TARGET_AT, TARGET_PITCH);
     }
-    publish(ring.full());
+    fence_async_reads();
+    barrier_arrive(ring.full());
     ring.skip(TEAMS);
   }
 }
@@ -176,7 +177,7 @@ DEVICE void consume(const Params& p, const Tile& tile, int consumer) {
   pin_registers(sums);
   Unit fragments[2][ROW_BLOCKS];
   Stages ring;
-  Release used;
+  u32 used = 0;  // The barrier of a stage that is still to be handed back.
 #pragma unroll 1
   for (Index first = tile.begin; first < tile.end; first += PIXELS, ring.advance()) {
     const u8* source = reinterpret_cast<const u8*>(stage_of(ring));
@@ -199,9 +200,9 @@ DEVICE void consume(const Params& p, const Tile& tile, int consumer) {
       }
       wgmma_commit();
       wgmma_wait<1>();
-      if (step == 0) used.settle();
+      if (step == 0 && used != 0) barrier_arrive(used);
     }
-    used = {ring.empty()};
+    used = ring.empty();
   }
   wgmma_wait<0>();
   pin_registers(sums);
@@ -211,7 +212,8 @@ DEVICE void consume(const Params& p, const Tile& tile, int consumer) {
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
     KERNEL_NAME(const __grid_constant__ Params p) {
   const int warp = uniform_warp_index();
-  if (threadIdx.x == 0) Stages::init(TEAMS == 0 ? 1 : 4, 4 * CONSUMERS);
+  // Threads on both sides touch the stages themselves, so each arrives for itself.
+  if (threadIdx.x == 0) Stages::init(TEAMS == 0 ? 1 : WARPGROUP, CONSUMERS * WARPGROUP);
   __syncthreads();
   await_prior_grid();
   release_next_grid();

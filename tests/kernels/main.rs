@@ -11,7 +11,7 @@
 //! | `edits` | A configuration with one field changed is refused, or is right on the stand-in. |
 //! | `varying_sizes` | A layer needs few kernels for many image sizes. |
 //! | `row_counts` | Counts the kernels that one product takes over many row counts. |
-//! | `machine_code` | NVRTC compiles each family for sm_80, sm_89, sm_90a and sm_120. Spills, serialised `wgmma` and a missing matrix instruction fail. |
+//! | `machine_code` | NVRTC compiles each family for sm_80, sm_89, sm_90a and sm_120. Spills of more than 8 registers, serialised `wgmma` and a missing matrix instruction fail. |
 //! | `gpu` | Every candidate of the stand-in's cases, on the GPU. Ignored where there is none. |
 //! | `sanitizers` | Each kernel under `compute-sanitizer`'s memcheck, racecheck and synccheck. Ignored by default. |
 //! | `timings` | Prints every candidate's time on the GPU. Ignored by default. |

@@ -236,7 +236,7 @@ mod tests {
             ),
         };
         assert_eq!((log(0, "").registers(), log(0, "").flaw()), (168, None));
-        assert_eq!(log(12, "").flaw().unwrap(), "spills 12 bytes");
+        assert_eq!(log(36, "").flaw().unwrap(), "spills 36 bytes");
         assert_eq!(log(0, "ptxas info: (C7510) ").flaw().unwrap(), "ptxas info: (C7510)");
         assert_eq!(Compiled::decode(&log(0, "").encode()), Some(log(0, "")));
     }

@@ -3,6 +3,10 @@
 /// Notes of `ptxas` that it has made asynchronous matrix instructions wait for one another.
 const SERIALISED_WGMMA: [&str; 3] = ["C7509", "C7510", "instructions are serialized"];
 
+/// A few spilled addresses are read once a stage. The float32 product that fits two blocks that way
+/// is up to 9% faster than the one that spills nothing.
+const HARMLESS_SPILL_BYTES: usize = 32;
+
 /// A kernel's machine code.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Compiled {
@@ -28,7 +32,7 @@ impl Compiled {
         let is_note = |line: &&str| SERIALISED_WGMMA.iter().any(|note| line.contains(note));
         match (self.log.lines().find(is_note), self.spill_bytes()) {
             (Some(note), _) => Some(note.trim().into()),
-            (None, 0) => None,
+            (None, 0..=HARMLESS_SPILL_BYTES) => None,
             (None, bytes) => Some(format!("spills {bytes} bytes")),
         }
     }

@@ -49,12 +49,11 @@ pub enum Config {
 pub fn candidates(problem: &Problem, sizes: Sizes, gpu: &Gpu) -> Vec<Config> {
     let target = Target { gpu, sizes };
     let proposed = match problem {
-        Problem::Conv(conv) if sizes == Sizes::Varying => {
-            let typical = conv_candidates(&size_class::typical(conv), target);
+        Problem::Conv(conv) => {
+            let typical = conv_candidates(&size_class::typical(conv, sizes), target);
             let suits = |best| program(problem, best, sizes, gpu).is_ok();
             if typical.first().is_some_and(suits) { typical } else { conv_candidates(conv, target) }
         }
-        Problem::Conv(conv) => conv_candidates(conv, target),
         Problem::Matmul(matmul) => {
             let guess = matmul_candidates(&size_class::typical_product(matmul), target);
             guess.into_iter().take(1).chain(matmul_candidates(matmul, target)).collect()

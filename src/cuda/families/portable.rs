@@ -181,7 +181,9 @@ impl Product {
             + loads(tiles.columns, self.access[1])
             + 200.0;
         let stores = (tiles.rows * tiles.columns) as f64 / 6.0;
-        let work = split.steps as f64 * step + stores;
+        // Threads with 128 sums leave room for too few warps to hide their waits.
+        let crowding = if tiles.depth_units == 2 { 1.15 } else { 1.0 };
+        let work = (split.steps as f64 * step + stores) * crowding;
         let busiest = blocks.div_ceil(target.gpu.multiprocessors) as f64 * work;
         let chain = split.steps as f64 * 900.0 + work;
         let adding = 3000.0 + (split.count * self.epilogue.sums()) as f64 / 300.0;

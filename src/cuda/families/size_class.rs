@@ -1,13 +1,20 @@
 //! Tiles are guessed for a typical size of the problem's class, so that a layer needs few kernels.
 
+use crate::backend::Sizes;
 use crate::problem::{Axis, ConvLayout, ConvProblem, MatmulProblem};
 
 /// The typical output images have this many pixels, times a power of [`CLASS_RATIO`].
 const SMALLEST_CLASS: f64 = 14.0 * 14.0;
 const CLASS_RATIO: f64 = 16.0;
 
+/// The same layer with a batch that is a power of two and, if sizes vary, a typical image.
+pub fn typical(conv: &ConvProblem, sizes: Sizes) -> ConvProblem {
+    let conv = ConvProblem { batch: conv.batch.next_power_of_two(), ..*conv };
+    if sizes == Sizes::Varying { with_typical_image(&conv) } else { conv }
+}
+
 /// The same layer on the square image of the nearest class.
-pub fn typical(conv: &ConvProblem) -> ConvProblem {
+fn with_typical_image(conv: &ConvProblem) -> ConvProblem {
     let class = (conv.output_pixels() as f64 / SMALLEST_CLASS).log(CLASS_RATIO).round().max(0.0);
     let varies = |axis: &Axis| axis.input > 1 && axis.output() > 1;
     let rank = conv.axes.iter().filter(|axis| varies(axis)).count().max(1);

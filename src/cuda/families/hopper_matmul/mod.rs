@@ -113,7 +113,6 @@ pub(super) fn is_best(matmul: &MatmulProblem, target: Target) -> bool {
     let products = matmul.rows * matmul.columns * matmul.depth;
     hopper::applies(matmul.numerics, target)
         && products > 1 << 23
-        && matmul.depth >= 16
         && products > 24 * Product::of_matmul(matmul).repacked_bytes()
 }
 
