@@ -19,10 +19,14 @@ pub fn check() -> Outcome<()> {
     let cases = trials::chosen_cases(cases::layers("multiprocessors=132 sm=90|80|89|120"));
     let mut trials = trials::of(cases);
     if !trials::are_chosen() {
-        // sm_89 differs from sm_80 only in its shared memory, which the type does not affect.
-        trials::keep_one_of_each_kernel(&mut trials, |trial, _| {
+        // Every kernel is compiled for every architecture, and for one of them in every type.
+        trials::keep_one_of_each_kernel(&mut trials, |trial, launch| {
             let capability = trial.case.gpu.capability;
-            (capability, (capability != 89).then(|| trial.case.problem.numerics()))
+            let is_main =
+                !launch.kernel.name.contains("finish") && !launch.kernel.name.contains("pack");
+            let by_type =
+                is_main && capability == if trial.family() == "portable" { 80 } else { 90 };
+            (capability, by_type.then(|| trial.case.problem.numerics()))
         });
     }
     let scratch = tempfile::tempdir().unwrap();

@@ -109,7 +109,8 @@ pub fn sanitize() -> Outcome<()> {
         let is_clean = output.status.success();
         let shown = log.lines().filter(|line| match is_clean {
             true => line.contains("SUMMARY") || line.contains("trials"),
-            false => !line.contains("Host Frame"),
+            // One kernel's many hazards would crowd out the other kernels.
+            false => !line.contains("Host Frame") && !line.contains("hazards]"),
         });
         eprintln!("{name}:\n    {}", shown.take(80).collect::<Vec<_>>().join("\n    "));
         if is_clean { Ok(()) } else { Err(format!("{name} failed")) }
