@@ -17,6 +17,16 @@ fn library() -> PathBuf {
     env::var_os("NAIAD_LIBRARY").map_or_else(beside_this_test, PathBuf::from)
 }
 
+#[test]
+fn the_library_may_be_loaded_beside_the_linked_copy() {
+    naiad::init().unwrap();
+    // SAFETY: loading only registers the operators, or finds them registered. It is never unloaded.
+    std::mem::forget(unsafe { libloading::Library::new(library()) }.unwrap());
+    let ones = Tensor::ones([2, 3], FLOAT_CPU);
+    let product = naiad::linear(&ones, &ones, None, naiad::Activation::Identity).unwrap();
+    assert_eq!(product, Tensor::full([2, 2], 3, FLOAT_CPU));
+}
+
 fn save_models(folder: &Path) {
     // `torch.jit.script` reads its source from a file.
     let script = folder.join("save_models.py");
