@@ -22,6 +22,7 @@ use crate::{Error, Result};
 
 pub const MAX_PLANS: usize = 4096;
 const MAX_LAYERS: usize = 1024;
+const MAX_SEARCHES: usize = 1024;
 /// How many image sizes of one layer get kernels of their own.
 pub const FIXED_SIZES: usize = 3;
 /// The same for a caller who tunes, and so has chosen speed over the time that a new size takes.
@@ -115,6 +116,10 @@ pub struct Registry<B: Backend> {
     plans: RecentMap<(Problem, Option<Forced>), Arc<Entry<B>>>,
     /// The first shapes that each layer was seen with.
     layers: RecentMap<Problem, Vec<Problem>>,
+    /// A search for candidates can take milliseconds, which a bucket's problems need not each spend.
+    searches: RecentMap<(Problem, Sizes), Arc<[B::Config]>>,
+    /// The first problem with varying sizes of each bucket, whose best guess serves the others.
+    leaders: RecentMap<Problem, Problem>,
     choices: Choices,
     /// Held while tuning, so that threads neither repeat nor disturb each other's measurements.
     tuning: Mutex<()>,
@@ -128,6 +133,8 @@ impl<B: Backend + 'static> Registry<B> {
             backend: Arc::new(backend),
             plans: RecentMap::new(MAX_PLANS),
             layers: RecentMap::new(MAX_LAYERS),
+            searches: RecentMap::new(MAX_SEARCHES),
+            leaders: RecentMap::new(MAX_SEARCHES),
             choices: Choices::new(store),
             tuning: Mutex::new(()),
             trials: AtomicUsize::new(0),
@@ -175,6 +182,7 @@ impl<B: Backend + 'static> Registry<B> {
                 None if tune && self.backend.can_time(call.host) => unsafe {
                     self.tuned(call, sizes)?
                 },
+                None if sizes == Sizes::Varying => self.shared_guess(problem)?,
                 None => self.guess(problem, sizes, Origin::Heuristic)?,
             }
         };
@@ -202,7 +210,7 @@ impl<B: Backend + 'static> Registry<B> {
     }
 
     fn forced(&self, problem: &Problem, Forced { candidate, sizes }: Forced) -> Result<Entry<B>> {
-        let candidates = self.backend.candidates(problem, sizes);
+        let candidates = self.candidates(problem, sizes);
         let config = candidates.get(candidate).ok_or_else(|| {
             let count = candidates.len();
             Error::Request(format!("candidate {candidate} is forced, but there are only {count}"))
@@ -211,9 +219,28 @@ impl<B: Backend + 'static> Registry<B> {
     }
 
     fn guess(&self, problem: &Problem, sizes: Sizes, origin: Origin) -> Result<Entry<B>> {
-        let best = self.backend.candidates(problem, sizes).into_iter().next();
+        let best = self.candidates(problem, sizes).first().cloned();
         let best = best.ok_or(Error::Inapplicable("there is no candidate"))?;
         self.build(problem, best, sizes, origin)
+    }
+
+    fn shared_guess(&self, problem: &Problem) -> Result<Entry<B>> {
+        let (sizes, origin) = (Sizes::Varying, Origin::Heuristic);
+        let bucket = keys::bucket(problem, sizes);
+        let leader = self.leaders.update(bucket, |leader| leader.unwrap_or(*problem));
+        let shared = self.candidates(&leader, sizes).first().cloned();
+        match shared.map(|config| self.build(problem, config, sizes, origin)) {
+            None | Some(Err(Error::Inapplicable(_))) => self.guess(problem, sizes, origin),
+            Some(entry) => entry,
+        }
+    }
+
+    fn candidates(&self, problem: &Problem, sizes: Sizes) -> Arc<[B::Config]> {
+        self.searches.get(&(*problem, sizes)).unwrap_or_else(|| {
+            let found: Arc<[_]> = self.backend.candidates(problem, sizes).into();
+            self.searches.insert((*problem, sizes), found.clone());
+            found
+        })
     }
 
     /// Looks under both kinds of sizes: the process that tuned may have met them in another order.
@@ -258,7 +285,7 @@ impl<B: Backend + 'static> Registry<B> {
         validate(&choice.problem)?;
         let config = B::Config::deserialize(&choice.config)
             .map_err(|error| Error::Request(format!("unknown configuration: {error}")))?;
-        let is_offered = self.backend.candidates(&choice.problem, choice.sizes).contains(&config);
+        let is_offered = self.candidates(&choice.problem, choice.sizes).contains(&config);
         crate::error::require(is_offered, "it is not among the problem's candidates")?;
         Ok(config)
     }
@@ -321,6 +348,7 @@ impl<B: Backend + 'static> AnyRegistry for Registry<B> {
     fn forget(&self) {
         self.plans.clear();
         self.layers.clear();
+        self.leaders.clear();
         self.choices.clear_memory();
         self.backend.release();
     }

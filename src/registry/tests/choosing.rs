@@ -151,6 +151,17 @@ fn varying_sizes_are_tuned_in_buckets_whatever_their_order() {
 }
 
 #[test]
+fn the_problems_of_a_bucket_share_one_search() {
+    let process = Process::new(None);
+    (65..=128).for_each(|size| _ = process.run(image(4, size)));
+    assert_eq!(process.device().searches, FIXED_SIZES + 1);
+    process.tune(linear(128, 48, 24));
+    let searches = process.device().searches;
+    (65..128).for_each(|rows| assert_eq!(process.run(linear(rows, 48, 24)), FASTEST));
+    assert_eq!(process.device().searches, searches + 1);
+}
+
+#[test]
 fn a_deterministic_plan_ignores_tuning_and_history() {
     let process = Process::new(None);
     for size in 10..30 {

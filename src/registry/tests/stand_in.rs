@@ -40,6 +40,7 @@ pub struct State {
     pub candidates: Vec<Candidate>,
     pub is_capturing: bool,
     pub builds: usize,
+    pub searches: usize,
     last_run: Option<(usize, Sizes)>,
 }
 
@@ -54,7 +55,9 @@ impl Backend for StandIn {
     }
 
     fn candidates(&self, _: &Problem, _: Sizes) -> Vec<Config> {
-        (0..self.0.lock().candidates.len()).map(|index| Config { index }).collect()
+        let mut state = self.0.lock();
+        state.searches += 1;
+        (0..state.candidates.len()).map(|index| Config { index }).collect()
     }
 
     /// Trusts the index, as a careless back end would.
