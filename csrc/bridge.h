@@ -11,11 +11,15 @@
 
 namespace naiad::ffi {
 
+struct Gradients;
 struct Value;
 struct Workspace;
 
 // Replaces the workspace's block with a new one, or gives null when memory is short.
 uint8_t* allocate(const Workspace& workspace, size_t bytes) noexcept;
+
+// What the backward pass of the workspace's call will be asked for. Nothing, if it is not recorded.
+Gradients wanted_gradients(const Workspace& workspace) noexcept;
 
 // Calls an operator that returns one tensor, and gives the address of a new at::Tensor.
 size_t call_operator(rust::Str name, rust::Slice<const Value> arguments);

@@ -2,6 +2,8 @@
 
 #include "kernels.h"
 
+#include <c10/core/GradMode.h>
+
 #include <array>
 
 #include "pointwise.h"
@@ -18,6 +20,15 @@ uint8_t* ffi::allocate(const Workspace& workspace, size_t bytes) noexcept {
     workspace.failure = std::current_exception();
   }
   return static_cast<uint8_t*>(workspace.block.get());
+}
+
+// Dispatching below autograd changes neither the mode nor the tensors, so this is what it saw.
+ffi::Gradients ffi::wanted_gradients(const Workspace& workspace) noexcept {
+  const auto wants = [&](size_t index) {
+    const Tensor* tensor = workspace.differentiable[index];
+    return c10::GradMode::is_enabled() && tensor && tensor->defined() && tensor->requires_grad();
+  };
+  return {wants(0), wants(1), wants(2), wants(3), wants(4)};
 }
 
 namespace {
@@ -111,6 +122,7 @@ Tensor run(const Conv& conv) {
     call.stage(arguments.output, conv.output);
     call.stage_dense(arguments.bias, conv.bias);
     result_of(arguments) = view_of(result);
+    if (conv.pass == Pass::Forward) call.may_differentiate({&conv.input, &conv.weight, &conv.bias});
     call.run(ffi::run_conv, arguments, at::Float32Op::CONV);
   } else if (verdict.work == Work::EmptySum) {
     pointwise::fill_empty_sum(result, /*channel_dim=*/1, conv.bias, conv.activation);
@@ -194,6 +206,10 @@ Products run(const Matmul& matmul) {
     result_of(arguments) = view_of(products.result);
     arguments.pre_activation = view_of(products.pre_activation);
     arguments.up = view_of(products.up);
+    if (matmul.pass == Pass::Forward) {
+      call.may_differentiate(
+          {&matmul.input, &matmul.weight, &matmul.bias, &matmul.up_weight, &matmul.up_bias});
+    }
     call.run(ffi::run_matmul, arguments, at::Float32Op::MATMUL);
   } else if (verdict.work == Work::EmptySum) {
     fill_empty_sums(matmul, products);

@@ -19,6 +19,8 @@ struct ffi::Workspace {
   mutable c10::DataPtr block;
   // Why the last request was refused. The caller should see PyTorch's own out-of-memory error.
   mutable std::exception_ptr failure;
+  // A forward call's tensors, in the order of ffi::Gradients. Read only for a call with no plan.
+  std::array<const Tensor*, 5> differentiable = {};
 };
 
 inline rust::Slice<const int64_t> slice(IntArrayRef values) {
@@ -127,6 +129,11 @@ class Call {
   void stage_dense(ffi::TensorView& view, const Tensor& tensor,
                    at::MemoryFormat format = at::MemoryFormat::Contiguous) {
     stage(view, tensor, !tensor.defined() || tensor.is_contiguous(format), format);
+  }
+
+  // Names the tensors that a backward pass may follow for.
+  void may_differentiate(const std::array<const Tensor*, 5>& tensors) {
+    workspace_.differentiable = tensors;
   }
 
   // Runs `kernel` under the TF32 switch of `kind`.

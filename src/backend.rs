@@ -47,6 +47,12 @@ pub trait Host {
 
     /// Runs `body` on disjoint ranges that cover `0..count`, and returns when all are done.
     fn parallel_for(&self, count: usize, body: &(dyn Fn(Range<usize>) + Sync));
+
+    /// The problems that this call will lead to: those of its backward pass. Asked for only when
+    /// the call has no plan.
+    fn upcoming(&self) -> Vec<Problem> {
+        Vec::new()
+    }
 }
 
 /// Whether a plan's code may be specific to its image size. Batch and rows never enter the code.
@@ -66,12 +72,21 @@ pub trait Backend: Send + Sync {
     /// Everything needed to run one problem.
     type Plan: Send + Sync;
 
+    /// Whether [`Backend::build`] compiles kernels and keeps them, so that it pays to call it early.
+    const COMPILES: bool = false;
+
     /// Names the kind of device. Tuning results pass between devices of the same name.
     fn identity(&self) -> &str;
 
     /// The configurations worth timing, best guess first. A pure function of its arguments and the
     /// kind of device; never empty.
     fn candidates(&self, problem: &Problem, sizes: Sizes) -> Vec<Self::Config>;
+
+    /// Whether a configuration from a file is safe for the problem. `None` if the back end cannot
+    /// tell for every configuration, and then only its candidates are trusted.
+    fn check(&self, _: &Problem, _: &Self::Config, _: Sizes) -> Option<Result<()>> {
+        None
+    }
 
     /// Makes a plan, or refuses a configuration that cannot run the problem.
     fn build(&self, problem: &Problem, config: &Self::Config, sizes: Sizes) -> Result<Self::Plan>;

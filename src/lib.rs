@@ -15,6 +15,7 @@ mod error;
 mod front_end;
 #[cfg(feature = "plugin")]
 mod ops;
+mod parallel;
 #[doc(hidden)]
 pub mod problem;
 mod recent;
@@ -22,6 +23,7 @@ mod recent;
 pub mod registry;
 mod report;
 mod store;
+mod waiting;
 
 pub use error::{Error, Result};
 #[cfg(feature = "tch")]

@@ -9,6 +9,8 @@ use std::sync::LazyLock;
 pub enum Level {
     Off,
     Warning,
+    /// Why a process is slow to start. The default.
+    Notice,
     /// Each compile and each tuning decision.
     Info,
     /// Each candidate and each plan.
@@ -18,13 +20,14 @@ pub enum Level {
 static LEVEL: LazyLock<Level> = LazyLock::new(|| {
     match std::env::var("NAIAD_LOG").unwrap_or_default().trim().to_ascii_lowercase().as_str() {
         "off" => Level::Off,
-        "" | "warn" | "warning" => Level::Warning,
+        "warn" | "warning" => Level::Warning,
+        "" => Level::Notice,
         "info" => Level::Info,
         "debug" => Level::Debug,
         other => {
             let text = format_args!("NAIAD_LOG is {other:?}, not off, warn, info or debug");
             write(Level::Warning, text);
-            Level::Warning
+            Level::Notice
         }
     }
 });

@@ -124,7 +124,9 @@ def with_a_read_only_cache():
 def test_a_read_only_cache_is_used_and_new_shapes_warn_once():
     # Another user cannot enter pytest's folders.
     with tempfile.TemporaryDirectory() as folder:
-        outcome = in_new_process(folder, with_a_read_only_cache, NAIAD_AUTOTUNE="1")
+        outcome = in_new_process(
+            folder, with_a_read_only_cache, NAIAD_AUTOTUNE="1", NAIAD_LOG="warn"
+        )
     assert (outcome.value["trials"], outcome.value["disk_hits"]) == (0, 1)
     marker, warning = outcome.lines("")
     assert marker.endswith("new shapes follow") and folder in warning
@@ -136,6 +138,6 @@ def test_with_no_folder_it_runs_from_memory_with_one_warning(fault, tmp_path):
     file.write_text("mine")
     cache = "" if fault == "no home" else file
     settings = {"HOME": os.devnull, "XDG_CACHE_HOME": "", "NAIAD_AUTOTUNE": "1"}
-    outcome = in_new_process(cache, several_layers, "cpu", **settings)
+    outcome = in_new_process(cache, several_layers, "cpu", NAIAD_LOG="warn", **settings)
     (warning,) = outcome.lines("")
     assert "stay in memory" in warning and file.read_text() == "mine"

@@ -3,10 +3,12 @@
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use super::ffi::{
-    ConvCall, EpilogueGradCall, MatmulCall, Settings, TensorView, TuneCall, Verdict, Workspace,
+    ConvCall, EpilogueGradCall, Gradients, MatmulCall, Settings, TensorView, TuneCall, Verdict,
+    Workspace,
 };
 use super::host::TorchHost;
 use crate::ops::{self, Job};
+use crate::problem::Problem;
 use crate::{Error, Result, registry};
 
 pub fn check_conv(call: &ConvCall) -> Result<Verdict> {
@@ -28,15 +30,23 @@ pub fn has_even_rows(tensor: &TensorView) -> bool {
 /// # Safety
 /// The views must describe live tensors, the results newly allocated. Their device must be current.
 pub unsafe fn run_conv(call: &ConvCall, settings: &Settings, space: &Workspace) -> Result<()> {
+    let backward = |problem: &Problem, wanted| match problem {
+        Problem::Conv(conv) => ops::backward::of_conv(call, conv, wanted),
+        _ => Vec::new(),
+    };
     // SAFETY: passed on to the caller.
-    without_panics(|| unsafe { run(&ops::conv::job(call, settings)?, settings, space) })
+    without_panics(|| unsafe { run(&ops::conv::job(call, settings)?, settings, space, backward) })
 }
 
 /// # Safety
 /// As for [`run_conv`].
 pub unsafe fn run_matmul(call: &MatmulCall, settings: &Settings, space: &Workspace) -> Result<()> {
+    let backward = |problem: &Problem, wanted| match problem {
+        Problem::Matmul(matmul) => ops::backward::of_matmul(matmul, wanted),
+        _ => Vec::new(),
+    };
     // SAFETY: passed on to the caller.
-    without_panics(|| unsafe { run(&ops::matmul::job(call, settings)?, settings, space) })
+    without_panics(|| unsafe { run(&ops::matmul::job(call, settings)?, settings, space, backward) })
 }
 
 /// # Safety
@@ -47,13 +57,15 @@ pub unsafe fn run_epilogue_grad(
     space: &Workspace,
 ) -> Result<()> {
     // SAFETY: passed on to the caller.
-    without_panics(|| unsafe { run(&ops::epilogue_grad::job(call, settings)?, settings, space) })
+    without_panics(|| unsafe {
+        run(&ops::epilogue_grad::job(call, settings)?, settings, space, |_, _| Vec::new())
+    })
 }
 
 /// # Safety
 /// The arena must describe a live tensor that may be overwritten. Its device must be current.
 pub unsafe fn tune(call: &TuneCall, settings: &Settings, workspace: &Workspace) -> Result<()> {
-    let host = TorchHost { stream: settings.stream, workspace };
+    let host = TorchHost { stream: settings.stream, workspace, backward: &|_| Vec::new() };
     let shape = String::from_utf8_lossy(call.shape);
     // SAFETY: passed on to the caller.
     without_panics(|| unsafe { registry::tune_recorded(&shape, ops::arena(&call.arena)?, &host) })
@@ -65,8 +77,14 @@ pub fn control(request: &str) -> Result<String> {
 
 /// # Safety
 /// The job must come from the views of live tensors, and its results must overlap nothing.
-unsafe fn run(job: &Job, settings: &Settings, workspace: &Workspace) -> Result<()> {
-    let host = TorchHost { stream: settings.stream, workspace };
+unsafe fn run(
+    job: &Job,
+    settings: &Settings,
+    workspace: &Workspace,
+    backward: impl Fn(&Problem, Gradients) -> Vec<Problem>,
+) -> Result<()> {
+    let backward = &|wanted| backward(&job.problem, wanted);
+    let host = TorchHost { stream: settings.stream, workspace, backward };
     // SAFETY: the problem's layouts and the operands were read from the same views.
     unsafe { registry::run(job.device, &job.problem, &job.operands, &host, settings.tune) }
 }

@@ -128,6 +128,16 @@ mod shared {
         channels_last: bool,
     }
 
+    /// Which arguments of a forward call autograd will want the gradients of.
+    #[derive(Clone, Copy, Debug)]
+    struct Gradients {
+        input: bool,
+        weight: bool,
+        bias: bool,
+        up_weight: bool,
+        up_bias: bool,
+    }
+
     /// The state of libtorch that a call follows.
     #[derive(Clone, Copy, Debug)]
     struct Settings {
@@ -181,6 +191,7 @@ mod shared {
         type Workspace;
 
         fn allocate(workspace: &Workspace, bytes: usize) -> *mut u8;
+        fn wanted_gradients(workspace: &Workspace) -> Gradients;
         #[namespace = "naiad"]
         fn register_operators() -> Result<()>;
         unsafe fn call_operator(name: &str, arguments: &[Value]) -> Result<usize>;

@@ -7,8 +7,9 @@ use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::ptr::NonNull;
 use std::sync::{Mutex, PoisonError};
 
-use super::ffi::{self, Workspace};
+use super::ffi::{self, Gradients, Workspace};
 use crate::backend::Host;
+use crate::problem::Problem;
 use crate::{Error, Result};
 
 // From libtorch's stable C interface, where 0 is success. `at::parallel_for` is a template, which
@@ -27,6 +28,8 @@ unsafe extern "C" {
 pub struct TorchHost<'a> {
     pub stream: usize,
     pub workspace: &'a Workspace,
+    /// The problems of the call's backward pass, given the gradients that are wanted.
+    pub backward: &'a dyn Fn(Gradients) -> Vec<Problem>,
 }
 
 impl Host for TorchHost<'_> {
@@ -55,6 +58,10 @@ impl Host for TorchHost<'_> {
             resume_unwind(panic);
         }
         assert_eq!(status, 0, "libtorch's thread pool failed");
+    }
+
+    fn upcoming(&self) -> Vec<Problem> {
+        (self.backward)(ffi::wanted_gradients(self.workspace))
     }
 }
 

@@ -1,5 +1,6 @@
 //! A GPU as the registry sees it.
 
+use std::iter::zip;
 use std::ptr::{self, NonNull};
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -9,12 +10,12 @@ use super::driver::{self, Context, Device, Version};
 use super::families::{self, Config};
 use super::launch::{Step, Target};
 use super::modules::Modules;
-use super::program::{Gpu, Program};
+use super::program::{Gpu, Launch, Program};
 use super::timer::{Timer, flush_kernel};
-use crate::Result;
 use crate::backend::{Backend, Host, Operands, Sizes};
 use crate::problem::{Operand, Problem};
 use crate::store::Store;
+use crate::{Result, parallel};
 
 /// The first driver that can capture overlapping launches in a graph.
 const OVERLAPS_SINCE: Version = Version { major: 12, minor: 3 };
@@ -75,10 +76,15 @@ impl CudaBackend {
     /// Compiles and loads a problem's program, which may be meant for a smaller or older GPU.
     pub fn load(&self, problem: &Problem, program: Program) -> Result<Plan> {
         let context = self.context()?;
-        let steps = program.launches.into_iter().map(|launch| {
-            let module = self.modules.get(context, &launch.kernel, launch.grid)?;
-            Step::new(launch, module, self.overlaps)
-        });
+        let launches = program.launches;
+        let fetch = |launch: &Launch| self.modules.get(context, &launch.kernel, launch.grid);
+        let missing = launches.iter().filter(|launch| !self.modules.has(&launch.kernel)).count();
+        let modules = match missing {
+            0 | 1 => launches.iter().map(fetch).collect(),
+            _ => parallel::map(&launches, fetch),
+        };
+        let steps = zip(launches, modules)
+            .map(|(launch, module)| Step::new(launch, module?, self.overlaps));
         Ok(Plan {
             context,
             steps: steps.collect::<Result<_>>()?,
@@ -101,12 +107,18 @@ impl Backend for CudaBackend {
     type Config = Config;
     type Plan = Plan;
 
+    const COMPILES: bool = true;
+
     fn identity(&self) -> &str {
         &self.identity
     }
 
     fn candidates(&self, problem: &Problem, sizes: Sizes) -> Vec<Config> {
         families::candidates(problem, sizes, &self.device.gpu)
+    }
+
+    fn check(&self, problem: &Problem, config: &Config, sizes: Sizes) -> Option<Result<()>> {
+        Some(families::program(problem, config, sizes, &self.device.gpu).map(drop))
     }
 
     fn build(&self, problem: &Problem, config: &Config, sizes: Sizes) -> Result<Plan> {

@@ -110,6 +110,11 @@ impl Modules {
         module
     }
 
+    /// Whether a kernel is loaded, or a thread is at work on it.
+    pub fn has(&self, kernel: &Kernel) -> bool {
+        self.slots.lock().contains_key(kernel)
+    }
+
     fn load(&self, context: Context, kernel: &Kernel, grid: Grid) -> Result<Module> {
         let (compiler, driver) = (Compiler::get()?, driver::version()?);
         if compiler.version.major > driver.major {

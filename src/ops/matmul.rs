@@ -74,7 +74,7 @@ fn layout(tensor: &TensorView) -> MatrixLayout {
     }
 }
 
-fn transposed(layout: MatrixLayout) -> MatrixLayout {
+pub(super) fn transposed(layout: MatrixLayout) -> MatrixLayout {
     MatrixLayout { outer_stride: layout.depth_stride, depth_stride: layout.outer_stride, ..layout }
 }
 

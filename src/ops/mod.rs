@@ -4,6 +4,7 @@
 //! allocates the result; `job` then describes the work. Errors name arguments as the schemas do, and
 //! the shim adds the operator's name.
 
+pub mod backward;
 pub mod conv;
 pub mod epilogue_grad;
 pub mod matmul;

@@ -18,7 +18,7 @@ use crate::problem::Problem;
 use crate::recent::RecentMap;
 use crate::report::report;
 use crate::store::Store;
-use crate::{Error, Result};
+use crate::{Error, Result, parallel};
 
 pub const MAX_PLANS: usize = 4096;
 const MAX_LAYERS: usize = 1024;
@@ -164,28 +164,10 @@ impl<B: Backend + 'static> Registry<B> {
     #[cold]
     unsafe fn plan(&self, call: Call, forced: Option<Forced>, tune: bool) -> Result<Arc<Entry<B>>> {
         let problem = call.problem;
-        let entry = if let Some(forced) = forced {
-            self.forced(problem, forced)?
-        } else if problem.numerics().deterministic {
-            // Not even the choice of sizes may depend on what the process has seen.
-            self.guess(problem, Sizes::Varying, Origin::Deterministic)?
-        } else {
-            let sizes = self.sizes_for(problem, tune);
-            if let Some((device, recorder)) = &self.recorder
-                && problem.is_tunable()
-            {
-                recorder.note(*device, problem, sizes);
-            }
-            match self.stored(problem) {
-                Some(entry) => entry,
-                // SAFETY: the caller vouches for the call.
-                None if tune && self.backend.can_time(call.host) => unsafe {
-                    self.tuned(call, sizes)?
-                },
-                None if sizes == Sizes::Varying => self.shared_guess(problem)?,
-                None => self.guess(problem, sizes, Origin::Heuristic)?,
-            }
-        };
+        let upcoming = if forced.is_none() { self.upcoming(call, tune) } else { Vec::new() };
+        // SAFETY: the caller vouches for the call.
+        let choose = || unsafe { self.choose(call, forced, tune) };
+        let entry = parallel::alongside(&upcoming, |later| self.prepare(later, tune), choose)?;
         let Entry { origin, sizes, config, .. } = &entry;
         report!(Debug, "plan for {}: {} ({origin:?}, {sizes:?})", summary(problem), json!(config));
         Ok(self.plans.update((*problem, forced), |other| match other {
@@ -193,6 +175,70 @@ impl<B: Backend + 'static> Registry<B> {
             Some(other) if other.origin != Origin::Heuristic => other,
             _ => Arc::new(entry),
         }))
+    }
+
+    /// # Safety
+    /// As for [`Backend::run`].
+    unsafe fn choose(&self, call: Call, forced: Option<Forced>, tune: bool) -> Result<Entry<B>> {
+        let problem = call.problem;
+        if let Some(forced) = forced {
+            return self.forced(problem, forced);
+        }
+        if problem.numerics().deterministic {
+            return self.deterministic(problem);
+        }
+        let sizes = self.sizes_for(problem, tune);
+        if let Some((device, recorder)) = &self.recorder
+            && problem.is_tunable()
+        {
+            recorder.note(*device, problem, sizes);
+        }
+        match self.stored(problem) {
+            Some(entry) => Ok(entry),
+            // SAFETY: the caller vouches for the call.
+            None if tune && self.backend.can_time(call.host) => unsafe { self.tuned(call, sizes) },
+            None => self.untuned(problem, sizes),
+        }
+    }
+
+    /// The problems to prepare on other cores while the call's own plan is made.
+    fn upcoming(&self, call: Call, tune: bool) -> Vec<Problem> {
+        let mut upcoming = if B::COMPILES { call.host.upcoming() } else { Vec::new() };
+        upcoming.retain(|problem| self.plans.get(&(*problem, None)).is_none());
+        // Tuning fills the cores by itself, and its measurements must not be disturbed.
+        let will_time = || {
+            tune && !call.problem.numerics().deterministic
+                && self.choices_for(call.problem).next().is_none()
+                && self.backend.can_time(call.host)
+        };
+        if !upcoming.is_empty() && (parallel::threads() == 1 || will_time()) {
+            upcoming.clear();
+        }
+        upcoming
+    }
+
+    /// Has the back end compile what [`Self::choose`] will pick. The plan itself, its recording and
+    /// any error are left to the problem's own call, which may never come.
+    fn prepare(&self, problem: &Problem, tune: bool) {
+        if problem.numerics().deterministic {
+            return drop(self.deterministic(problem));
+        }
+        let sizes = self.sizes_for(problem, tune && problem.is_tunable());
+        if self.stored(problem).is_none() {
+            drop(self.untuned(problem, sizes));
+        }
+    }
+
+    fn untuned(&self, problem: &Problem, sizes: Sizes) -> Result<Entry<B>> {
+        match sizes {
+            Sizes::Fixed => self.guess(problem, sizes, Origin::Heuristic),
+            Sizes::Varying => self.shared_guess(problem),
+        }
+    }
+
+    fn deterministic(&self, problem: &Problem) -> Result<Entry<B>> {
+        // Not even the choice of sizes may depend on what the process has seen.
+        self.guess(problem, Sizes::Varying, Origin::Deterministic)
     }
 
     /// Notes the problem's shape, and says whether its layer has had too many to compile for each.
@@ -244,9 +290,13 @@ impl<B: Backend + 'static> Registry<B> {
     }
 
     /// Looks under both kinds of sizes: the process that tuned may have met them in another order.
-    fn stored(&self, problem: &Problem) -> Option<Entry<B>> {
+    fn choices_for(&self, problem: &Problem) -> impl Iterator<Item = Choice> {
         let find = |sizes| self.choices.find(self.backend.identity(), problem, sizes);
-        [Sizes::Fixed, Sizes::Varying].into_iter().flat_map(find).find_map(|choice| {
+        [Sizes::Fixed, Sizes::Varying].into_iter().flat_map(find)
+    }
+
+    fn stored(&self, problem: &Problem) -> Option<Entry<B>> {
+        self.choices_for(problem).find_map(|choice| {
             let built = self
                 .config_of(&choice)
                 .and_then(|config| self.build(problem, config, choice.sizes, Origin::Stored));
@@ -279,14 +329,16 @@ impl<B: Backend + 'static> Registry<B> {
         Ok(Entry { backend, problem, sizes, origin: Origin::Tuned, config, plan })
     }
 
-    /// A choice's configuration, provided that the tuner could have arrived at it. No edit to a
-    /// file can therefore put before a kernel what the back end would not offer it.
+    /// A choice's configuration, provided that the back end passes or offers it. No edit to a file
+    /// can therefore put before a kernel what it cannot run.
     fn config_of(&self, choice: &Choice) -> Result<B::Config> {
         validate(&choice.problem)?;
         let config = B::Config::deserialize(&choice.config)
             .map_err(|error| Error::Request(format!("unknown configuration: {error}")))?;
-        let is_offered = self.candidates(&choice.problem, choice.sizes).contains(&config);
-        crate::error::require(is_offered, "it is not among the problem's candidates")?;
+        self.backend.check(&choice.problem, &config, choice.sizes).unwrap_or_else(|| {
+            let is_offered = self.candidates(&choice.problem, choice.sizes).contains(&config);
+            crate::error::require(is_offered, "it is not among the problem's candidates")
+        })?;
         Ok(config)
     }
 

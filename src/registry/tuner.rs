@@ -1,9 +1,5 @@
 //! Finds the fastest of a problem's candidates.
 
-use std::num::NonZero;
-use std::sync::OnceLock;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-use std::thread;
 use std::time::{Duration, Instant};
 
 use serde_json::json;
@@ -11,16 +7,12 @@ use serde_json::json;
 use super::Call;
 use super::summary::summary;
 use crate::backend::{Backend, Sizes};
-use crate::problem::Problem;
 use crate::report::report;
-use crate::{Error, Result};
+use crate::{Error, Result, parallel, waiting};
 
 /// Every candidate is timed once. Then, in each of these rounds, at most so many are timed again:
 /// the fastest so far, and those within this factor of it.
 const FINALS: [(usize, f64); 2] = [(5, 1.25), (3, 1.08)];
-const MAX_BUILD_THREADS: usize = 32;
-/// The compiler recurses deeply, and expects the stack of a main thread.
-const BUILD_STACK_BYTES: usize = 16 << 20;
 
 /// A candidate that has run.
 pub struct Timed<B: Backend> {
@@ -39,7 +31,8 @@ pub unsafe fn tune<B: Backend>(backend: &B, call: Call, sizes: Sizes) -> Result<
     let began = Instant::now();
     let name = summary(call.problem);
     let configs = backend.candidates(call.problem, sizes);
-    let plans = build_all(backend, call.problem, &configs, sizes);
+    let problem = call.problem;
+    let plans = parallel::map(&configs, |config| backend.build(problem, config, sizes));
     let building = began.elapsed();
     // SAFETY: the plans are for the call's problem, and the caller vouches for the call.
     let time = |plan: &B::Plan| unsafe { backend.time(plan, call.operands, call.host) };
@@ -81,6 +74,7 @@ pub unsafe fn tune<B: Backend>(backend: &B, call: Call, sizes: Sizes) -> Result<
         let time = microseconds(*time);
         report!(Debug, "candidate {index} of {name}: {} {time:.2} µs", json!(config));
     }
+    waiting::note(began.elapsed());
     let trials = field.len();
     let winner = field.swap_remove(0);
     report!(
@@ -98,31 +92,4 @@ pub unsafe fn tune<B: Backend>(backend: &B, call: Call, sizes: Sizes) -> Result<
 
 pub fn microseconds(time: Duration) -> f64 {
     time.as_nanos() as f64 / 1e3
-}
-
-/// Builds on every core. No thread outlives the call, so the process may fork afterwards.
-fn build_all<B: Backend>(
-    backend: &B,
-    problem: &Problem,
-    configs: &[B::Config],
-    sizes: Sizes,
-) -> Vec<Result<B::Plan>> {
-    let plans: Vec<_> = configs.iter().map(|_| OnceLock::new()).collect();
-    let next = AtomicUsize::new(0);
-    let work = || {
-        loop {
-            let index = next.fetch_add(1, Relaxed);
-            let Some(config) = configs.get(index) else { break };
-            plans[index].get_or_init(|| backend.build(problem, config, sizes));
-        }
-    };
-    let cores = thread::available_parallelism().map_or(1, NonZero::get);
-    thread::scope(|scope| {
-        for _ in 1..cores.min(MAX_BUILD_THREADS).min(configs.len()) {
-            // A thread that cannot start leaves its share to the others.
-            let _ = thread::Builder::new().stack_size(BUILD_STACK_BYTES).spawn_scoped(scope, work);
-        }
-        work();
-    });
-    plans.into_iter().filter_map(OnceLock::into_inner).collect()
 }

@@ -1,5 +1,6 @@
 //! The CUDA back end on a stand-in driver: contexts, capture, unloading, and GPUs that are not here.
 
+mod cold_start;
 #[path = "../../src/registry/tests/problems.rs"]
 mod problems;
 mod stand_in;

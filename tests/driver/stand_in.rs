@@ -69,6 +69,7 @@ pub struct Stream {
     workspace: Cell<[usize; 2]>,
     pub memory_bytes: usize,
     pub ordinal: u8,
+    pub upcoming: Vec<Problem>,
 }
 
 impl Stream {
@@ -81,7 +82,7 @@ impl Stream {
     pub fn on(ordinal: u8) -> Self {
         LazyLock::force(&DRIVER);
         let (is_capturing, workspace) = Default::default();
-        Self { is_capturing, workspace, memory_bytes: usize::MAX, ordinal }
+        Self { is_capturing, workspace, memory_bytes: usize::MAX, ordinal, upcoming: Vec::new() }
     }
 
     pub fn call(&self, problem: &Problem, tune: bool) -> Result<()> {
@@ -129,6 +130,10 @@ impl Host for Stream {
 
     fn parallel_for(&self, count: usize, body: &(dyn Fn(Range<usize>) + Sync)) {
         body(0..count);
+    }
+
+    fn upcoming(&self) -> Vec<Problem> {
+        self.upcoming.clone()
     }
 }
 

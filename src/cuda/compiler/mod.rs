@@ -19,7 +19,7 @@ use super::program::Kernel;
 use super::sources::FILES;
 use crate::report::report;
 use crate::store::{Key, Shelf, Store};
-use crate::{Error, Result};
+use crate::{Error, Result, waiting};
 
 /// The first with C++20.
 const OLDEST: Version = Version { major: 12, minor: 0 };
@@ -91,6 +91,7 @@ impl Compiler {
             Error::Compile(format!("NVRTC {version} failed on {name} for {architecture}: {error}"))
         })?;
         COMPILES.fetch_add(1, Relaxed);
+        waiting::note(began.elapsed());
         report!(
             Info,
             "compiled {name} for {architecture} in {:.2?}: {} registers{}",
