@@ -1,6 +1,6 @@
 //! Tuning results, in memory and on disk.
 
-use std::sync::{Arc, LazyLock};
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
@@ -8,7 +8,6 @@ use serde_json::{Value, json};
 use super::keys;
 use crate::Result;
 use crate::backend::Sizes;
-use crate::cuda::sources;
 use crate::problem::Problem;
 use crate::recent::RecentMap;
 use crate::store::{Key, Shelf, Store};
@@ -16,11 +15,6 @@ use crate::store::{Key, Shelf, Store};
 const BUCKETS_IN_MEMORY: usize = 4096;
 /// A bucket gains a second choice only for a problem that its first cannot run.
 const CHOICES_IN_BUCKET: usize = 8;
-
-/// Times that were measured on other kernels say nothing of these.
-static REVISION: LazyLock<Key> = LazyLock::new(|| {
-    Key::new(sources::FILES.iter().map(|(_, text)| *text).chain([env!("CARGO_PKG_VERSION")]))
-});
 
 /// The fastest configuration that was found for a problem.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -96,7 +90,7 @@ impl Choices {
     }
 }
 
-/// Every choice on disk that this build of Naiad would find, for any device.
+/// Every choice on disk that is filed under its own key, for any device.
 pub fn stored(store: &Store) -> Vec<Choice> {
     let mut choices = Vec::new();
     for (key, _) in store.list(Shelf::Choices) {
@@ -106,9 +100,10 @@ pub fn stored(store: &Store) -> Vec<Choice> {
     choices
 }
 
+/// Names no release, so that results outlive an upgrade. Each is validated before it is used.
 fn key(device: &str, problem: &Problem, sizes: Sizes) -> Key {
     let bucket = json!([sizes, keys::bucket(problem, sizes)]).to_string();
-    Key::new([REVISION.as_str(), device, &bucket])
+    Key::new([device, &bucket])
 }
 
 fn decode(payload: &[u8]) -> Vec<Choice> {
