@@ -12,6 +12,7 @@
 //! | `nchw`, `nhwc` | The order of a convolution's three tensors. |
 //! | `input=`, `weight=`, `output=`, `up=` | A tensor's layout: see [`Words::layout`]. |
 //! | `bias`, `up_bias`, `saves`, `deterministic`, an activation's name | The problem's switches. |
+//! | `nan` | Every other image, or row of `x`, is NaN. The rest must stay right. |
 //! | `fixed`, `varying` | Whether sizes are constants. |
 //! | `sm=90`, `multiprocessors=4` | The GPU to plan for. Few multiprocessors make persistent blocks loop. |
 
@@ -26,6 +27,7 @@ pub struct Case {
     pub problem: Problem,
     pub sizes: Sizes,
     pub gpu: Gpu,
+    pub has_nan: bool,
 }
 
 impl Case {
@@ -47,8 +49,9 @@ impl Case {
         let problem = words.problem();
         let sizes = words.one_of([("fixed", Sizes::Fixed), ("varying", Sizes::Varying)]);
         let gpu = gpu(words.number("sm", 90) as u32, words.number("multiprocessors", 4));
+        let has_nan = words.flag("nan");
         assert!(words.0.is_empty(), "unknown words {:?} in `{text}`", words.0.keys());
-        Self { text: text.to_owned(), problem, sizes: sizes.unwrap_or(Sizes::Fixed), gpu }
+        Self { text: text.to_owned(), problem, sizes: sizes.unwrap_or(Sizes::Fixed), gpu, has_nan }
     }
 }
 

@@ -42,6 +42,8 @@ const CONVOLUTIONS: &[&str] = &[
     "bf16 batch=2 in=20 out=33 size=6x7 filter=3 pad=3 input=stepped weight=padded output=broadcast",
     "f16 batch=2 in=32 out=32 size=6x8 filter=3 pad=1 input=far output=far",
     "tf32 batch=2 in=24 out=40 size=9x9 filter=3 pad=1 sm=89",
+    // Images of NaN between clean ones, where padding and folded taps could let them through.
+    "bf16 batch=3 in=32 out=64 size=11x10 filter=3x2 stride=2x1 pad=1x0 relu nan",
     // Too few tiles for the GPU, so sums are split.
     "bf16 batch=4 in=136 out=40 size=7x7 filter=3 pad=1 bias relu multiprocessors=132",
 ];
@@ -62,6 +64,7 @@ const PRODUCTS: &[&str] = &[
     "linear bf16 rows=66 columns=72 depth=33 input=padded|broadcast weight=shifted,stepped",
     "linear bf16 rows=2|70 columns=72 depth=64 input=far weight=far",
     "linear|gated f32|f64 rows=75 columns=83 depth=61 bias silu deterministic",
+    "gated bf16 rows=70 columns=96 depth=33 relu nan",
     "linear f16 rows=1 columns=1 depth=1 bias",
     "gated bf16 rows=150 columns=100 depth=96 silu sm=80",
     "linear|gated bf16 rows=72 columns=136 depth=2056 bias silu saves multiprocessors=132",

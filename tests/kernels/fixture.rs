@@ -5,6 +5,7 @@ use std::fmt::Write;
 use naiad::problem::*;
 
 use crate::Outcome;
+use crate::case::Case;
 use crate::reference::{activate, convolve, product, slope};
 use crate::tensor::Tensor;
 
@@ -14,13 +15,15 @@ const FEWEST_FOR_A_NORM: usize = 256;
 /// Arguments are scaled so that a whole sum is near 1.
 pub struct Fixture {
     numerics: Numerics,
+    has_nan: bool,
     pub arguments: Vec<Tensor>,
     pub results: Vec<Tensor>,
 }
 
 impl Fixture {
-    pub fn new(problem: &Problem) -> Self {
-        let mut fixture = Self { numerics: problem.numerics(), arguments: vec![], results: vec![] };
+    pub fn new(&Case { ref problem, has_nan, .. }: &Case) -> Self {
+        let mut fixture =
+            Self { numerics: problem.numerics(), has_nan, arguments: vec![], results: vec![] };
         match problem {
             Problem::Conv(conv) => fixture.add_conv(conv),
             Problem::Matmul(matmul) => fixture.add_matmul(matmul),
@@ -43,6 +46,13 @@ impl Fixture {
         .map(|(operand, shape, layout)| Tensor::zeros(operand, conv.numerics.dtype, shape, layout));
         for tensor in tensors.iter_mut().filter(|tensor| tensor.operand != conv.result()) {
             tensor.randomise((terms as f64).powf(-0.25));
+            // A weight's gradient would be all NaN, and show nothing.
+            if self.has_nan
+                && tensor.operand != Operand::Weight
+                && conv.pass != ConvPass::WeightGrad
+            {
+                spoil_every_other(&mut tensor.values, conv.batch);
+            }
         }
         let [input, weight, output] = tensors.each_mut().map(|tensor| &mut tensor.values);
         convolve(conv, input, weight, output);
@@ -138,6 +148,9 @@ impl Fixture {
     ) -> Vec<f64> {
         let mut tensor = self.matrix(operand, shape, layout);
         tensor.randomise(deviation);
+        if self.has_nan && operand == Operand::Input {
+            spoil_every_other(&mut tensor.values, shape[0]);
+        }
         let values = tensor.values.clone();
         self.arguments.push(tensor);
         values
@@ -169,12 +182,14 @@ impl Fixture {
             DType::Float32 => (1e-5, 1e-4),
             DType::Float64 => (1e-13, 1e-12),
         };
-        let errors: Vec<f64> =
-            actual.iter().zip(&right.values).map(|(a, b)| (a - b).abs()).collect();
-        let typical = root_mean_square(&right.values);
+        let distance =
+            |(a, b): (&f64, &f64)| if a.is_nan() && b.is_nan() { 0.0 } else { (a - b).abs() };
+        let errors: Vec<f64> = actual.iter().zip(&right.values).map(distance).collect();
+        // `max` turns NaN into 0.
+        let sizes: Vec<f64> = right.values.iter().map(|value| value.abs().max(0.0)).collect();
+        let typical = root_mean_square(&sizes);
         let error = root_mean_square(&errors) / typical.max(f64::MIN_POSITIVE);
-        let is_close =
-            |i: usize| errors[i] <= limit * right.values[i].abs() + noise * typical.max(1.0);
+        let is_close = |i: usize| errors[i] <= limit * sizes[i] + noise * typical.max(1.0);
         let wrong: Vec<usize> = (0..actual.len()).filter(|&i| !is_close(i)).collect();
         if wrong.is_empty() && (error <= limit || actual.len() < FEWEST_FOR_A_NORM) {
             return Ok(error);
@@ -197,6 +212,11 @@ impl Fixture {
         }
         Err(report)
     }
+}
+
+fn spoil_every_other(values: &mut [f64], samples: usize) {
+    let samples = values.chunks_mut(values.len() / samples);
+    samples.skip(1).step_by(2).for_each(|sample| sample.fill(f64::NAN));
 }
 
 fn root_mean_square(values: &[f64]) -> f64 {

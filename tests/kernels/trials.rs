@@ -39,7 +39,7 @@ impl Trial {
     }
 
     pub fn fixture(&self) -> &Fixture {
-        self.fixture.get_or_init(|| Fixture::new(&self.case.problem))
+        self.fixture.get_or_init(|| Fixture::new(&self.case))
     }
 }
 

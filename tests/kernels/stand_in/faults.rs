@@ -25,7 +25,7 @@ const MISTAKES: [(&str, &str); 11] = [
 
 pub fn check() -> Outcome<()> {
     let case = Case::expand("linear f32 rows=256").remove(0);
-    let fixture = Fixture::new(&case.problem);
+    let fixture = Fixture::new(&case);
     let run = |made: &str| {
         let mut launch = LaunchBuilder::new("faulty", "faulty.cu", Sizes::Fixed, 0);
         for (mistake, _) in MISTAKES {
