@@ -30,6 +30,13 @@ def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
             item.add_marker(pytest.mark.skip(reason="no CUDA device"))
 
 
+def pytest_runtest_logreport(report: pytest.TestReport) -> None:
+    """Names a failure at once, so that a run which is cut short still says what went wrong."""
+    if report.failed and "PYTEST_XDIST_WORKER" not in os.environ:
+        crash = getattr(report.longrepr, "reprcrash", report.longrepr)
+        print(f"\nFAILED {report.nodeid}: {crash}", flush=True)
+
+
 @pytest.fixture(autouse=True)
 def _seed_and_settings() -> Iterator[None]:
     """Seeds PyTorch, and puts back the switches that Naiad follows."""

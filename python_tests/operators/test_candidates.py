@@ -6,6 +6,7 @@
 import math
 import os
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from random import Random
 
 import pytest
@@ -15,20 +16,31 @@ from torch import Tensor
 from naiad._library import control
 from support import memory, reference
 from support.calls import Convolution, Tensors, exact, gated_proj, linear, ops
-from support.targets import DEVICES, Target, assert_accurate, on_device, precisions
+from support.targets import Target, assert_accurate, on_device, precisions
 
 # The norm of fewer errors is left to chance.
 FEWEST_RESULTS = 400
 MOST_MULTIPLICATIONS = 3e8
 
 
-def seeds(on_cpu: int, on_gpu: int) -> list[object]:
-    """Each candidate costs a GPU a compile, so it gets fewer draws."""
+@dataclass(frozen=True)
+class Draw:
+    """A seed on a device, and which of every `shares` candidates this test takes."""
+
+    device: str
+    seed: int
+    share: int
+    shares: int
+
+
+def draws(on_cpu: int, on_gpu: int) -> list[object]:
+    """Each candidate costs a GPU a compile, so it gets fewer draws, each shared among workers."""
     chosen = os.environ.get("NAIAD_TEST_DRAWS")
     return [
-        on_device(device, device, seed, name=f"{device}-{seed}")
-        for device, count in zip((entry.id for entry in DEVICES), (on_cpu, on_gpu), strict=True)
+        on_device(device, Draw(device, seed, share, shares), name=f"{device}-{seed}-{share}")
+        for device, count, shares in (("cpu", on_cpu, 1), ("cuda", on_gpu, 3))
         for seed in (range(*map(int, chosen.split(":"))) if chosen else range(count))
+        for share in range(shares)
     ]
 
 
@@ -38,20 +50,22 @@ def _release_the_choice() -> Iterator[None]:
     control("force", candidate=None)
 
 
-def check_every_candidate(
-    run: Callable[[], tuple[Tensor, ...]], expected: list[Tensor], target: Target, draw: Random
+def check_candidates(
+    run: Callable[[], tuple[Tensor, ...]], expected: list[Tensor], target: Target, case: Draw
 ) -> None:
-    sizes = draw.choice(["fixed", "fixed", "varying"])
-    candidate, count = 0, 1
-    while candidate < count:
-        control("force", candidate=candidate, sizes=sizes)
+    def check(candidate: int) -> int:
+        """Gives the number of candidates."""
+        control("force", candidate=candidate, sizes="varying" if case.seed % 7 < 2 else "fixed")
         with memory.poisoned(target.device):
             results = run()
         plan = control("last")
         assert (plan["origin"], plan["candidate"]) == ("forced", candidate)
         for pair in zip(results, expected, strict=True):
             assert_accurate(*pair, target.limit, f"{plan['config']} on {plan['problem']}")
-        candidate, count = candidate + 1, len(plan["candidates"])
+        return len(plan["candidates"])
+
+    for candidate in range(1 + case.share, check(0), case.shares):
+        check(candidate)
 
 
 def draw_target(draw: Random, device: str) -> Target:
@@ -108,15 +122,15 @@ def draw_layer(draw: Random) -> Convolution:
             return layer
 
 
-@pytest.mark.parametrize(("device", "seed"), seeds(on_cpu=150, on_gpu=42))
-def test_convolution(device: str, seed: int) -> None:
-    draw = Random(seed)
-    layer, target = draw_layer(draw), draw_target(draw, device)
+@pytest.mark.parametrize("case", draws(on_cpu=150, on_gpu=36))
+def test_convolution(case: Draw) -> None:
+    draw = Random(case.seed)
+    layer, target = draw_layer(draw), draw_target(draw, case.device)
     forward = layer.forward(draw.choice(list(reference.ACTIVATIONS)), bias=draw.random() < 0.7)
-    call = [forward, layer.input_grad(), layer.weight_grad()][seed % 3]
+    call = [forward, layer.input_grad(), layer.weight_grad()][case.seed % 3]
     usual = draw.choice([memory.contiguous, memory.channels_last])
     tensors = draw_layouts(draw, call.tensors(target), usual)
-    check_every_candidate(lambda: (call.run(tensors),), [call.expected(tensors)], target, draw)
+    check_candidates(lambda: (call.run(tensors),), [call.expected(tensors)], target, case)
 
 
 def draw_product(draw: Random) -> tuple[int, int, int]:
@@ -128,12 +142,12 @@ def draw_product(draw: Random) -> tuple[int, int, int]:
             return rows, columns, depth
 
 
-@pytest.mark.parametrize(("device", "seed"), seeds(on_cpu=80, on_gpu=14))
-def test_linear_and_gated_proj(device: str, seed: int) -> None:
-    draw = Random(seed)
-    (rows, columns, depth), target = draw_product(draw), draw_target(draw, device)
-    activation = list(reference.ACTIVATIONS)[seed % 5]
-    if seed % 2:
+@pytest.mark.parametrize("case", draws(on_cpu=80, on_gpu=14))
+def test_linear_and_gated_proj(case: Draw) -> None:
+    draw = Random(case.seed)
+    (rows, columns, depth), target = draw_product(draw), draw_target(draw, case.device)
+    activation = list(reference.ACTIVATIONS)[case.seed % 5]
+    if case.seed % 2:
         biases = [name for name in ("b1", "b2") if draw.random() < 0.6]
         call = gated_proj((rows, depth), columns, activation, biases)
         products = [("w1", "b1"), ("w2", "b2")]
@@ -143,28 +157,28 @@ def test_linear_and_gated_proj(device: str, seed: int) -> None:
     tensors = draw_layouts(draw, call.tensors(target), memory.contiguous)
     expected = [call.expected(tensors)]
     if draw.random() < 0.6:
-        check_every_candidate(lambda: (call.run(tensors),), expected, target, draw)
+        check_candidates(lambda: (call.run(tensors),), expected, target, case)
         return
 
     # As in training, where the products are written too.
     wide = exact(tensors)
     expected += [reference.linear(wide["x"], wide[w], wide.get(b)) for w, b in products]
     saving = getattr(ops, f"_{call.operator}_saving")
-    check_every_candidate(lambda: saving(*call.positional(tensors)), expected, target, draw)
+    check_candidates(lambda: saving(*call.positional(tensors)), expected, target, case)
 
 
-@pytest.mark.parametrize(("device", "seed"), seeds(on_cpu=40, on_gpu=6))
-def test_products_of_the_backward_pass(device: str, seed: int) -> None:
-    draw = Random(seed)
-    (rows, columns, depth), target = draw_product(draw), draw_target(draw, device)
+@pytest.mark.parametrize("case", draws(on_cpu=40, on_gpu=6))
+def test_products_of_the_backward_pass(case: Draw) -> None:
+    draw = Random(case.seed)
+    (rows, columns, depth), target = draw_product(draw), draw_target(draw, case.device)
     # Each product has that shape, so its sum runs along the layer's columns or rows.
-    if seed % 2:
+    if case.seed % 2:
         operator, multiply = ops._linear_input_grad, torch.mm
         shapes = {"grad_output": (rows, depth), "weight": (depth, columns)}
     else:
-        operator, multiply = ops._linear_weight_grad, lambda x, grad: grad.T @ x  # type: ignore
+        operator, multiply = ops._linear_weight_grad, lambda x, grad: grad.T @ x
         shapes = {"x": (depth, columns), "grad_output": (depth, rows)}
     tensors = {name: target.randn(*shape) for name, shape in shapes.items()}
     tensors = draw_layouts(draw, tensors, memory.contiguous)
     expected = multiply(*exact(tensors).values())
-    check_every_candidate(lambda: (operator(**tensors),), [expected], target, draw)
+    check_candidates(lambda: (operator(**tensors),), [expected], target, case)

@@ -10,6 +10,7 @@ from torch._subclasses import FakeTensorMode
 from torch.export import Dim
 
 from support.calls import (
+    LAYER,
     SAMPLES,
     Call,
     assert_gradients,
@@ -46,8 +47,9 @@ def test_fake_strides_are_the_real_ones(call: Call) -> None:
 
 def test_one_compiled_graph_serves_every_size(device: str) -> None:
     torch.compiler.reset()
+    torch.backends.cudnn.deterministic = True  # Both sizes then share their kernels.
     network = Network().to(device)
-    counter = CompileCounterWithBackend("inductor" if device == "cuda" else "aot_eager")
+    counter = CompileCounterWithBackend("aot_eager")
     compiled = torch.compile(network, backend=counter, fullgraph=True, dynamic=True)
     for shape in [(5, 3, 13, 11), (7, 3, 18, 15)]:
         assert_same_step(compiled, network, torch.randn(shape, device=device))
@@ -59,6 +61,18 @@ def test_inductor_on_channels_last_images() -> None:
     network = Network()
     compiled = torch.compile(network, fullgraph=True, dynamic=True)
     assert_same_step(compiled, network, channels_last(torch.randn(5, 3, 13, 11)))
+
+
+@pytest.mark.gpu
+def test_inductor_on_a_gpu() -> None:
+    torch.compiler.reset()
+    call, target = LAYER.forward("relu"), Target("cuda").select()
+    tensors = trainable(call.tensors(target))
+    result = torch.compile(call.run, fullgraph=True)(tensors)
+    assert_accurate(result, call.expected(tensors), target.limit)
+    grad = torch.randn_like(result)
+    actual = torch.autograd.grad(result, list(tensors.values()), grad)
+    assert_gradients(call, target, actual, expected_gradients(call, tensors, result, grad))
 
 
 def test_a_compiled_call_refuses_bad_sizes() -> None:
@@ -79,6 +93,7 @@ def test_compiled_autograd_refuses_an_eager_forward_pass() -> None:
 
 
 def test_export_with_dynamic_sizes(device: str) -> None:
+    torch.backends.cudnn.deterministic = True  # Shares the kernels of the other tests of Network.
     network = Network().to(device)
     sizes = ({0: Dim.DYNAMIC, 2: Dim.DYNAMIC, 3: Dim.DYNAMIC},)
     example = (torch.randn(5, 3, 13, 11, device=device),)
@@ -128,6 +143,7 @@ def test_inference_mode(call: Call, device: str) -> None:
 @pytest.mark.gpu
 def test_a_training_step_as_a_cuda_graph() -> None:
     Target("cuda").select()
+    torch.backends.cudnn.deterministic = True  # Shares the kernels of the other tests of Network.
     network = Network().cuda()
     graphed = Network().cuda()
     graphed.load_state_dict(network.state_dict())

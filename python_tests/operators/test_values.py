@@ -134,7 +134,7 @@ def test_each_tf32_switch_governs_its_own_operators(switched_on: str, spelling: 
         if spelling == "allow_tf32":
             (cudnn if call.operator == "conv" else matmul).allow_tf32 = on
         else:
-            switch = cudnn.conv if call.operator == "conv" else matmul  # type: ignore[attr-defined]
+            switch = cudnn.conv if call.operator == "conv" else matmul
             switch.fp32_precision = "tf32" if on else "ieee"
         tensors = call.tensors(Target("cuda"))
         error = relative_error(call.run(tensors), call.expected(tensors))
