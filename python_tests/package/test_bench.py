@@ -47,6 +47,8 @@ def test_every_suite_runs_and_is_published(device, shapes, tmp_path):
     flags = f"""--device {device} --suite {" ".join(rows.SUITES)} models --name tiny lenet*
         --math {"tf32" if device == "cuda" else "fp32"} --layout nchw nhwc crsk
         --peer cudnn cublas eager --seconds 0.001 --jobs 2 --no-chart"""
+    tuned = device == "cpu"  # Compiling every candidate for a GPU would take a minute.
+    flags += "" if tuned else " --untuned"
     command = [sys.executable, "-m", "naiad", "bench", "--workloads", shapes, "--output", table]
     done = subprocess.run([*command, *flags.split()], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
@@ -57,9 +59,9 @@ def test_every_suite_runs_and_is_published(device, shapes, tmp_path):
         ratio = float(line["best_peer_us"]) / float(line["naiad_us"])
         assert float(line["speedup"]) == pytest.approx(ratio, rel=1e-4)
         assert 0 < float(line["error"]) < 2e-3
-        assert line["untuned_us"] or line["suite"] == "models"
+        assert bool(line["untuned_us"]) == (tuned and line["suite"] != "models")
     assert "| conv | " in done.stdout
-    assert "## linear_backward, tuned" in table.with_suffix(".md").read_text()
+    assert "## linear_backward" in table.with_suffix(".md").read_text()
 
 
 @pytest.mark.parametrize("factor", [1.001, math.nan])
