@@ -3,6 +3,8 @@
 
 #include "autograd.h"
 
+#include <ATen/core/LegacyTypeDispatch.h>
+
 #include "formulas.h"
 
 namespace naiad::autograd {

@@ -71,8 +71,14 @@ auto make_node(Formula formula, const Tensors&... inputs) {
   (edges.push_back(inputs.defined() ? torch::autograd::impl::gradient_edge(inputs)
                                     : torch::autograd::Edge()),
    ...);
-  return std::shared_ptr<Backward<Formula>>(
-      new Backward<Formula>(std::move(formula), std::move(edges)), torch::autograd::deleteNode);
+  // Later releases of torch count a node's references inside it, and have no `deleteNode`.
+  if constexpr (std::is_base_of_v<c10::intrusive_ptr_target, Backward<Formula>>) {
+    return c10::make_intrusive<Backward<Formula>>(std::move(formula), std::move(edges));
+  } else {
+    return std::shared_ptr<Backward<Formula>>(
+        new Backward<Formula>(std::move(formula), std::move(edges)),
+        [](auto* node) { deleteNode(node); });
+  }
 }
 
 // Whether a call must be recorded. Refuses tangents, which would otherwise be dropped silently.
