@@ -63,7 +63,7 @@ def _linear_weight_grad(x: Any, **_: Any) -> Iterator[_Split]:
 def _epilogue_grad(grad_output: Any, channel_dim: int, **_: Any) -> Iterator[_Split]:
     for dim in range(grad_output.ndim):
         sums = Shard(0) if dim == channel_dim else Partial()
-        arguments = dict.fromkeys(("grad_output", "value", "up"), Shard(dim))
+        arguments: dict[str, Placement] = dict.fromkeys(("grad_output", "value", "up"), Shard(dim))
         yield [Shard(dim), Shard(dim), sums, sums], arguments
     yield Partial(), {"grad_output": Partial()}
 
