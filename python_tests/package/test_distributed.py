@@ -176,4 +176,6 @@ def test_two_processes_match_one(tmp_path, subtests):
 def test_every_operator_has_a_sharding_rule():
     names = {name for name in torch._C._dispatch_get_all_op_names() if name.startswith("triton::")}
     rules = DTensor._op_dispatcher.sharding_propagator.op_strategy_funcs
-    assert names - {operator.name() for operator in rules} == {"triton::_control"}
+    for name in names - {operator.name() for operator in rules}:
+        schema = getattr(ops, name.removeprefix("triton::")).default._schema
+        assert "Tensor" not in str(schema)

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import naiad
-from support.models import assert_same_function, products
+from support.models import assert_same_function, products, script, trace
 from support.targets import assert_accurate
 
 LAYERS = [
@@ -47,8 +47,8 @@ def reloaded(module):
 
 
 CAPTURES = {
-    "script": lambda layer, x: reloaded(torch.jit.script(layer)),
-    "trace": lambda layer, x: reloaded(torch.jit.trace(layer, x)),
+    "script": lambda layer, x: reloaded(script(layer)),
+    "trace": lambda layer, x: reloaded(trace(layer, x)),
     "fx": lambda layer, x: torch.fx.symbolic_trace(nn.Sequential(layer)),
     "export": lambda layer, x: torch.export.export(layer, (x,)).module(),
     "compile": lambda layer, x: torch.compile(

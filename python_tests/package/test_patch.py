@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import naiad
-from support.models import assert_same_function, products
+from support.models import assert_same_function, products, script
 
 
 def network():
@@ -65,7 +65,7 @@ class Initialised(nn.Linear):
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 @pytest.mark.parametrize(
     "duplicate",
-    [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model)), torch.jit.script],
+    [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model)), script],
     ids=["deepcopy", "pickle", "script"],
 )
 def test_a_copy_stays_on_naiad(duplicate):

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import naiad
-from support.models import assert_same_function, products
+from support.models import assert_same_function, products, script
 from support.targets import assert_accurate
 
 SIZES = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 2}
@@ -68,7 +68,7 @@ def test_a_fused_mlp_can_be_captured(name, capture):
     original, x = mlp_of(name), torch.randn(2, 3, 32)
     mlp = naiad.patch(copy.deepcopy(original))
     if capture == "script":
-        captured = torch.jit.script(mlp)
+        captured = script(mlp)
         assert products(captured, x) == FUSED
     else:
         captured = torch.compile(mlp, fullgraph=True, dynamic=True, backend="aot_eager")

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
+import pytest
 import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -26,6 +27,21 @@ class _Recorder(TorchDispatchMode):
         elif name in _PYTORCHS_PRODUCTS:
             self.counts["aten"] += 1
         return operator(*args, **(kwargs or {}))
+
+
+def script(module: nn.Module) -> nn.Module:
+    require_torchscript()
+    return torch.jit.script(module)
+
+
+def trace(module: nn.Module, x: Tensor) -> nn.Module:
+    require_torchscript()
+    return torch.jit.trace(module, x)
+
+
+def require_torchscript() -> None:
+    if not hasattr(torch.jit, "script"):
+        pytest.skip("this release of torch has no TorchScript")
 
 
 def products(function: Callable, *arguments: Any, **keywords: Any) -> dict[str, int]:
