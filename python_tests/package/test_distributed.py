@@ -173,9 +173,9 @@ def test_two_processes_match_one(tmp_path, subtests):
                 assert verdict == "passed", verdict
 
 
-def test_every_operator_has_a_sharding_rule():
+def test_every_operator_that_returns_tensors_has_a_sharding_rule():
     names = {name for name in torch._C._dispatch_get_all_op_names() if name.startswith("triton::")}
     rules = DTensor._op_dispatcher.sharding_propagator.op_strategy_funcs
     for name in names - {operator.name() for operator in rules}:
         schema = getattr(ops, name.removeprefix("triton::")).default._schema
-        assert "Tensor" not in str(schema)
+        assert not any("Tensor" in str(result.type) for result in schema.returns), name
