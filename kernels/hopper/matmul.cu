@@ -47,6 +47,23 @@ DEVICE Tile tile_of(const Params& p, Index job) {
           smaller<Index>(begin + p.split_depth, p.depth)};
 }
 
+// Memory would idle from the last kernel's last load until this one may start. L2 is coherent, so
+// weights that come from memory anyway can be on their way by then. Much more than
+// 64 KiB a block delays the loads that are needed first.
+DEVICE void prefetch_weights(const Params& p) {
+  constexpr int STEPS = ceil_div(64 << 10, PRODUCTS * WEIGHT_BYTES);
+  const Tile tile = tile_of(p, blockIdx.x / CLUSTER);
+  const Index end = smaller<Index>(tile.end, tile.begin + STEPS * TILE_DEPTH);
+  for (Index depth = tile.begin; depth < end; depth += TILE_DEPTH) {
+#pragma unroll
+    for (int box = 0; box < PRODUCTS * WEIGHT_BOXES; ++box) {
+      const Index outer = tile.column + box % WEIGHT_BOXES * p.weight_box;
+      const TensorMap& map = p.maps[WEIGHT_MAP + box / WEIGHT_BOXES];
+      WEIGHT_TRANSPOSED ? prefetch_box(map, outer, depth) : prefetch_box(map, depth, outer);
+    }
+  }
+}
+
 DEVICE void produce(const Params& p) {
   Ring<STAGES> ring;
   for (Index job = blockIdx.x / CLUSTER; job < p.jobs; job += gridDim.x / CLUSTER) {
@@ -188,6 +205,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
     Turns::init();
     Ring<STAGES>::init(1, 4 * SHARERS * CLUSTER);
   }
+  if (WEIGHT_FORM == Form::matrix && threadIdx.x == 32 && p.reads_weight_once) prefetch_weights(p);
   CLUSTER > 1 ? cluster_sync() : __syncthreads();
   await_prior_grid();
   release_next_grid();

@@ -7,6 +7,13 @@ DEVICE void prefetch_tensor_map(const TensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
 
+// Starts to bring a box into L2.
+DEVICE void prefetch_box(const TensorMap& map, int x, int y) {
+  asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];" ::"l"(&map), "r"(x),
+               "r"(y)
+               : "memory");
+}
+
 // Addresses and size are multiples of 16.
 DEVICE void load_bulk(u32 target, const void* source, u32 bytes, u32 barrier) {
   asm volatile(

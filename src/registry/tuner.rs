@@ -14,6 +14,10 @@ use crate::{Error, Result, parallel, waiting};
 /// the fastest so far, and those within this factor of it.
 const FINALS: [(usize, f64); 2] = [(5, 1.25), (3, 1.08)];
 
+/// The heuristic's guess wins within this factor of the fastest. Of many near ties, the least time
+/// is mostly the luckiest.
+const NOISE: f64 = 1.015;
+
 /// A candidate that has run.
 pub struct Timed<B: Backend> {
     index: usize,
@@ -76,7 +80,9 @@ pub unsafe fn tune<B: Backend>(backend: &B, call: Call, sizes: Sizes) -> Result<
     }
     waiting::note(began.elapsed());
     let trials = field.len();
-    let winner = field.swap_remove(0);
+    let is_near = |timed: &Timed<B>| timed.time <= field[0].time.mul_f64(NOISE);
+    let guess = field.iter().position(|timed| timed.index == 0 && is_near(timed));
+    let winner = field.swap_remove(guess.unwrap_or(0));
     report!(
         Info,
         "tuned {name}: {} {:.2} µs, candidate {} of {} ({trials} ran; built in {building:.2?}, \
