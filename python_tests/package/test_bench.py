@@ -60,7 +60,7 @@ def test_every_suite_runs_and_is_published(device, shapes, tmp_path):
         assert float(line["speedup"]) == pytest.approx(ratio, rel=1e-4)
         assert 0 < float(line["error"]) < 2e-3
         assert bool(line["untuned_us"]) == (tuned and line["suite"] != "models")
-    assert "| conv | " in done.stdout
+    assert ("| conv | " if tuned else "| conv, untuned | ") in done.stdout
     assert "## linear_backward" in table.with_suffix(".md").read_text()
 
 
