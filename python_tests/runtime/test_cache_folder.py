@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from naiad._library import control
 from support.layers import check_conv, check_linear, counts_after_linear
 from support.processes import Fork, in_new_process
 
@@ -54,14 +55,25 @@ def several_layers(device):
     check_conv(device)
 
 
+def several_layers_until(marker, device):
+    """A quick machine would otherwise finish before anything is deleted."""
+    several_layers(device)
+    while not marker.exists():
+        control("forget")
+        several_layers(device)
+
+
 def eight_processes_under_deletion(device):
-    workers = [Fork(several_layers, device) for _ in range(8)]
+    marker = Path(os.environ["NAIAD_CACHE_DIR"]).with_name("deleted")
+    workers = [Fork(several_layers_until, marker, device) for _ in range(8)]
     done, deleted = threading.Event(), []
 
     def delete():
         while not done.wait(0.02):
             deleted.extend(Path(os.environ["NAIAD_CACHE_DIR"]).glob("*"))
             shutil.rmtree(os.environ["NAIAD_CACHE_DIR"], ignore_errors=True)
+            if deleted:
+                marker.touch()
 
     deleter = threading.Thread(target=delete)
     deleter.start()
