@@ -69,7 +69,8 @@ struct Job {
   template <class Visit>
   DEVICE void for_each_tap_group(int chunk, Visit visit) const {
     const u32 taps = taps_of(chunk);
-#pragma unroll(MASKED || TAP_GROUPS > 9 ? 1 : TAP_GROUPS)
+    // Unrolling this doubles the time to compile, and gains 0.4% in the mean.
+#pragma unroll 1
     for (int group = 0; group < TAP_GROUPS; ++group) {
       if (!MASKED || taps >> group & 1) visit(group);
     }
@@ -149,10 +150,17 @@ DEVICE void gather_source(const Params& p, int team) {
 using Sums = float[ROW_BLOCKS][WIDTH / 2];
 
 DEVICE Index shift_of(const Params& p, Index tap) {
-  Index shift = p.lead;
+  Index shift = 0;
 #pragma unroll
   for (int axis = 2; axis >= 0; --axis) shift += take_digit(tap, p.taps(axis)) * p.tap_shift(axis);
   return shift;
+}
+
+// Whether a stage's taps make a box of the filter, so that every stage has the same shifts from its
+// first tap's.
+DEVICE constexpr bool stages_are_boxes(int axis = 2, Index taps = STAGE_TAPS) {
+  return Params::taps(axis) % taps == 0 ||
+         (taps % Params::taps(axis) == 0 && stages_are_boxes(axis - 1, taps / Params::taps(axis)));
 }
 
 DEVICE void multiply_taps(const Params& p, Sums& sums, u32 weights, u32 source, int group) {
@@ -161,7 +169,10 @@ DEVICE void multiply_taps(const Params& p, Sums& sums, u32 weights, u32 source, 
   wgmma_begin();
 #pragma unroll
   for (int tap = 0; tap < STAGE_TAPS; ++tap) {
-    const int shift = shift_of(p, group * STAGE_TAPS + tap);
+    constexpr bool IS_BOX = stages_are_boxes();
+    const int first = group * STAGE_TAPS;
+    const int shift =
+        p.lead + (IS_BOX ? shift_of(p, first) + shift_of(p, tap) : shift_of(p, first + tap));
 #pragma unroll
     for (int unit = 0; unit < UNITS; unit += 2) {
 #pragma unroll

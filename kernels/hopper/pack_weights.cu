@@ -2,7 +2,8 @@
 // conv.cu copies in bulk. A thread makes one unit.
 //
 // A row and a channel each have their phases, and with the tap those name one element of the
-// filter, or none. Merged groups make a matrix of diagonal blocks.
+// filter, or none. Merged groups make a matrix of diagonal blocks. The tile's sizes are run-time
+// values, so that a layer's candidates share this kernel.
 #include "hopper/flat.cuh"
 #include "ptx/grid.cuh"
 
@@ -10,19 +11,17 @@ using Source = Params::Source;
 using Target = Params::Target;
 
 constexpr int TAPS = Params::taps(0) * Params::taps(1) * Params::taps(2);
-constexpr int ROWS = Params::row_tiles * TILE_ROWS;
-constexpr int PHASE_UNITS = CHUNKS / Source::outer_phases * UNITS;
 
 struct Place {
   Index group, target_phase, row, source_phase, unit, tap;
 };
 
 // Neighbouring threads follow the weight's memory, apart from pairs of rows, which fill a sector.
-DEVICE Place place_of(Index index) {
+DEVICE Place place_of(const Params& p, Index index) {
   Place place;
   place.row = take_digit(index, 2);
-  const auto take_row = [&] { place.row += 2 * take_digit(index, ROWS / 2); };
-  const auto take_unit = [&] { place.unit = take_digit(index, PHASE_UNITS); };
+  const auto take_row = [&] { place.row += 2 * take_digit(index, p.row_pairs); };
+  const auto take_unit = [&] { place.unit = take_digit(index, p.phase_units); };
   const auto take_tap = [&] {
     place.source_phase = take_digit(index, Source::outer_phases);
     place.target_phase = take_digit(index, Target::outer_phases);
@@ -66,16 +65,18 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 
   const Index index = Index(blockIdx.x) * THREADS + threadIdx.x;
   if (index < p.units) {
-    const Place place = place_of(index);
+    const Place place = place_of(p, index);
     Vector<Element, UNIT_ELEMENTS> values;
 #pragma unroll
     for (int i = 0; i < UNIT_ELEMENTS; ++i)
       values.at[i] = weight_at(p, place, place.unit * UNIT_ELEMENTS + i);
-    const Index slice = (place.group * Target::outer_phases + place.target_phase) * p.row_tiles +
-                        place.row / TILE_ROWS;
-    const Index chunk = place.unit / UNITS * Source::outer_phases + place.source_phase;
-    const Index line = ((slice * CHUNKS + chunk) * TAPS + place.tap) * UNITS + place.unit % UNITS;
-    p.packed[line * TILE_ROWS + place.row % TILE_ROWS] = to_factors(reinterpret<Unit>(values));
+    Index row_tile = place.row, chunk = place.unit;
+    const Index row = take_digit(row_tile, p.tile_rows), unit = take_digit(chunk, p.chunk_units);
+    const Index slice =
+        (place.group * Target::outer_phases + place.target_phase) * p.row_tiles + row_tile;
+    chunk = slice * p.chunks + chunk * Source::outer_phases + place.source_phase;
+    const Index line = (chunk * TAPS + place.tap) * Index(p.chunk_units) + unit;
+    p.packed[line * Index(p.tile_rows) + row] = to_factors(reinterpret<Unit>(values));
   }
   if (FOLLOWS_PIXELS) await_prior_grid();
 }

@@ -21,8 +21,9 @@ use crate::report::report;
 use crate::store::{Key, Shelf, Store};
 use crate::{Error, Result, waiting};
 
-/// The first with C++20.
-const OLDEST: Version = Version { major: 12, minor: 0 };
+/// The first with C++20 and with conversions that saturate. No build of PyTorch has 12.0.
+const OLDEST: Version = Version { major: 12, minor: 1 };
+const FIRST_WITH_MINIMAL: Version = Version { major: 12, minor: 4 };
 const FIRST_WITH_OWN_CACHE: Version = Version { major: 12, minor: 9 };
 
 static COMPILES: AtomicUsize = AtomicUsize::new(0);
@@ -121,6 +122,8 @@ impl Compiler {
     fn options(&self, architecture: &str) -> Vec<String> {
         let mut options = vec![format!("--gpu-architecture={architecture}")];
         options.extend(["-std=c++20", "-default-device", "--ptxas-options=-v"].map(String::from));
+        // NVRTC parses one source at a time, and this leaves it fewer built-in declarations to read.
+        options.extend((self.version >= FIRST_WITH_MINIMAL).then(|| "--minimal".into()));
         // That cache starts the driver, and keeps a second copy of everything.
         options.extend((self.version >= FIRST_WITH_OWN_CACHE).then(|| "--no-cache".into()));
         options

@@ -44,9 +44,6 @@ impl WeightTiles {
             target.launch("pack_weights", "hopper/pack_weights.cu", conv.numerics, largest);
         flat.describe_filter(&mut launch);
         launch
-            .constant("TILE_ROWS", self.rows)
-            .constant("UNITS", self.units)
-            .constant("CHUNKS", self.chunks)
             .constant("MERGED", flat.folding.merged)
             .constant("PAIRS_ROWS", flat.target.pairs_rows())
             .constant("ROW_TURN", turn(0))
@@ -56,8 +53,13 @@ impl WeightTiles {
             .nested("Target", "target", |launch| flat.target.describe_folding(launch))
             .pointer("weight", "const Element", Operand::Weight)
             .pointer("packed", "Unit", packed)
-            .fixed("units", total)
-            .fixed("row_tiles", self.row_tiles)
+            .value("units", total)
+            .value("row_tiles", self.row_tiles)
+            .value("chunks", self.chunks)
+            .value_divisor("tile_rows", self.rows)
+            .value_divisor("chunk_units", self.units)
+            .value_divisor("row_pairs", self.row_tiles * self.rows / 2)
+            .value_divisor("phase_units", self.chunks / flat.source.outer_phases() * self.units)
             .fixed("row_stride", row)
             .fixed("channel_stride", unit)
             .fixed("group_stride", conv.out_channels * filter)
