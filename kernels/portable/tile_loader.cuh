@@ -1,23 +1,8 @@
 // Moves a factor's tile from anywhere in global memory, through registers, to shared memory: as
 // `[outer][depth]` for tensor cores, and as `[depth][outer]` for EXACT products.
-//
-// An element's address and image coordinates are the sum of a part that depends on its outer index
-// and one that depends on its depth. A problem supplies the two parts; that is all it takes to read
-// a strided matrix, or a convolution's windows, as a plain factor.
 #pragma once
 
-#include "common/values.cuh"
-
-struct Outer {
-  const Element* data;
-  Index at[3];
-};
-
-struct Depth {
-  Index offset;
-  Index at[3];
-  bool exists;
-};
+#include "common/product.cuh"
 
 constexpr int TILE_DEPTH = DEPTH_UNITS * UNIT_ELEMENTS;
 // The odd unit puts the eight rows of a matrix in different banks.

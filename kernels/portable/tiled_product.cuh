@@ -7,35 +7,13 @@
 // two weights, so that a thread holds both products of each of its elements.
 #pragma once
 
-#include "common/epilogue.cuh"
 #include "portable/warp_product.cuh"
 #include "ptx/grid.cuh"
-
-// Where a row or a column of `c` lies.
-struct Place {
-  Index offset;
-  bool exists;
-};
 
 constexpr int STAGE_BYTES = tile_bytes(TILE_ROWS) + tile_bytes(TILE_COLUMNS);
 // A gate's `b` changes weight after one run of every lane.
 constexpr int GATE_ROWS = 4 * COLUMN_RUN;
 static_assert(2 * STAGE_BYTES <= SHARED_BYTES, "two stages must fit");
-
-// Writes one run of columns, in one access if they are `adjacent` and the first is aligned.
-template <class T>
-DEVICE void store_run(T* tensor, Index row, const Place (&columns)[COLUMN_RUN], bool adjacent,
-                      const Sum (&values)[COLUMN_RUN]) {
-  const auto narrowed = narrow<T>(values);
-  if (adjacent && (row + columns[0].offset) % COLUMN_RUN == 0) {
-    store(tensor + row + columns[0].offset, narrowed);
-  } else {
-#pragma unroll
-    for (int e = 0; e < COLUMN_RUN; ++e) {
-      if (columns[e].exists) tensor[row + columns[e].offset] = narrowed.at[e];
-    }
-  }
-}
 
 template <class Product>
 DEVICE void run_tiled_product(const Params& p) {
@@ -71,14 +49,15 @@ DEVICE void run_tiled_product(const Params& p) {
   const int warp_row = warp % WARP_ROWS * ROW_BLOCKS * 16;
   const int warp_column = warp / WARP_ROWS * COLUMN_BLOCKS * 8;
   Sum sums[ROW_BLOCKS][COLUMN_BLOCKS][4] = {};
-  fetch(begin);
-  int stage = 0;
-  for (Index first = begin; first < end; first += TILE_DEPTH, stage ^= 1) {
+  Index first = first_with_terms<TILE_DEPTH>(product, begin, end);
+  fetch(first);
+  for (int stage = 0; first < end; stage ^= 1) {
     u8* a_tile = shared_memory() + stage * STAGE_BYTES;
     u8* b_tile = a_tile + tile_bytes(TILE_ROWS);
     a.stash(a_tile);
     b.stash(b_tile);
-    fetch(first + TILE_DEPTH);  // Before the barrier, or the compiler sinks it below the products.
+    first = first_with_terms<TILE_DEPTH>(product, first + TILE_DEPTH, end);
+    fetch(first);  // Before the barrier, or the compiler sinks it below the products.
     __syncthreads();
     multiply(sums, a_tile, warp_row, b_tile, warp_column);
   }
@@ -109,18 +88,8 @@ DEVICE void run_tiled_product(const Params& p) {
           values[n][e] =
               sums[i / 2][j / 2][i % 2 * 2 + j % 2] + (SPLIT ? 0 : bias_of(p, n, channel));
         }
-        if (SPLIT) {
-          store_run(p.partials, (split * PRODUCTS + n) * p.elements + offset, columns, adjacent,
-                    values[n]);
-        } else if (SAVES_PRODUCTS) {
-          store_run(saved_product(p, n), offset, columns, adjacent, values[n]);
-        }
       }
-      if (SPLIT) continue;
-#pragma unroll
-      for (int e = 0; e < COLUMN_RUN; ++e)
-        values[0][e] = combine(values[0][e], values[PRODUCTS - 1][e]);
-      store_run(p.result, offset, columns, adjacent, values[0]);
+      store_products(p, split, offset, columns, adjacent, values);
     }
   }
 }

@@ -1,4 +1,4 @@
-// Conversions between float32 and the narrow types. All round to nearest.
+// Conversions between float32 and the narrow types. All but the last round to nearest.
 #pragma once
 
 #include "common/types.cuh"
@@ -32,4 +32,11 @@ DEVICE u32 round_to_tf32(u32 bits) {
   asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(rounded) : "f"(__uint_as_float(bits)));
 #endif
   return rounded;
+}
+
+// Two bfloat16 values, rounded towards zero. An infinity becomes finite, and NaN stays NaN.
+DEVICE u32 truncate_pair(float low, float high) {
+  u32 pair;
+  asm("cvt.rz.satfinite.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
 }

@@ -31,25 +31,33 @@ DEVICE void wgmma(float (&sums)[HALF_N], u64 a, u64 b) {
 #undef WGMMA
 }
 
+#define WGMMA(adds, modifiers)                                                                  \
+  asm volatile("wgmma.mma_async.sync.aligned." WGMMA_SHAPE " {" WGMMA_SUMS "}, {" WGMMA_INPUT_0 \
+               ", " WGMMA_INPUT_1 ", " WGMMA_INPUT_2 ", " WGMMA_INPUT_3 "}, " WGMMA_INPUT_4     \
+               ", " adds ", 1, 1" modifiers ";"                                                 \
+               : WGMMA_BIND_SUMS(sums)                                                          \
+               : "r"(a.at[0]), "r"(a.at[1]), "r"(a.at[2]), "r"(a.at[3]), "l"(b))
+
 // The same with `a` in registers: each warp holds 16 rows, as for `mma`.
 template <class Factor, bool B_TRANSPOSED, int HALF_N>
 DEVICE void wgmma(float (&sums)[HALF_N], const Unit& a, u64 b) {
-#define WGMMA(modifiers)                                                                        \
-  asm volatile("wgmma.mma_async.sync.aligned." WGMMA_SHAPE " {" WGMMA_SUMS "}, {" WGMMA_INPUT_0 \
-               ", " WGMMA_INPUT_1 ", " WGMMA_INPUT_2 ", " WGMMA_INPUT_3 "}, " WGMMA_INPUT_4     \
-               ", 1, 1, 1" modifiers ";"                                                        \
-               : WGMMA_BIND_SUMS(sums)                                                          \
-               : "r"(a.at[0]), "r"(a.at[1]), "r"(a.at[2]), "r"(a.at[3]), "l"(b))
   if constexpr (SAME<Factor, tf32>) {
     static_assert(!B_TRANSPOSED, "wgmma transposes 16-bit types only");
-    WGMMA("");
+    WGMMA("1", "");
   } else if constexpr (B_TRANSPOSED) {
-    WGMMA(", 1");
+    WGMMA("1", ", 1");
   } else {
-    WGMMA(", 0");
+    WGMMA("1", ", 0");
   }
-#undef WGMMA
 }
+
+// Replaces the sums, with a product of bfloat16 factors.
+template <int HALF_N>
+DEVICE void wgmma_anew(float (&sums)[HALF_N], const Unit& a, u64 b) {
+  WGMMA("0", ", 0");
+}
+
+#undef WGMMA
 
 // Orders earlier writes to registers before the instructions that follow.
 DEVICE void wgmma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }

@@ -9,7 +9,10 @@ macro_rules! embed {
 /// Each file's text, by the path that `#include` names it with.
 pub const FILES: &[(&str, &str)] = &embed![
     "common/activation.cuh",
+    "common/conv_product.cuh",
     "common/epilogue.cuh",
+    "common/matmul_product.cuh",
+    "common/product.cuh",
     "common/split_sums.cuh",
     "common/types.cuh",
     "common/values.cuh",
@@ -23,9 +26,12 @@ pub const FILES: &[(&str, &str)] = &embed![
     "hopper/matmul_store.cuh",
     "hopper/matmul_swapped.cuh",
     "hopper/pack_pixels.cu",
+    "hopper/pack_thirds.cu",
     "hopper/pack_weights.cu",
     "hopper/pipeline.cuh",
     "hopper/scatter.cuh",
+    "hopper/thirds.cu",
+    "hopper/thirds.cuh",
     "hopper/weight_grad.cu",
     "portable/conv.cu",
     "portable/direct_conv.cu",

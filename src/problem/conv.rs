@@ -40,6 +40,11 @@ impl Axis {
         (self.filter - 1) * self.dilation
     }
 
+    /// Whether each output reads the input at its own place, and nothing else.
+    pub const fn is_pointwise(&self) -> bool {
+        self.filter == 1 && self.stride == 1 && self.padding == 0
+    }
+
     /// The output's extent.
     pub const fn output(&self) -> usize {
         (self.input + 2 * self.padding - self.reach() - 1) / self.stride + 1

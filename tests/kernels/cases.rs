@@ -37,7 +37,12 @@ const CONVOLUTIONS: &[&str] = &[
     // One and three dimensions.
     "bf16 batch=2 in=40 out=48 size=301 filter=3 pad=4 dilation=4 bias gelu_tanh",
     "tf32 batch=2 in=16 out=24 size=5x6x7 filter=3 stride=1x2x1 pad=1",
-    // No tensor cores, odd views, and an older GPU.
+    // Float32 in thirds: runs of channels, phases that lack taps, patches, and planes in units.
+    "f32 nchw|nhwc batch=2 in=32 out=64 size=15x16 filter=3 stride=2 pad=1 bias relu",
+    "f32 batch=3 groups=2 in=20 out=72 size=7x7 filter=3 pad=1 varying nan multiprocessors=132",
+    "f32 nchw|nhwc batch=3 in=6 out=40 size=12x16 filter=3x4 stride=3x4",
+    "f32 batch=3 in=72 out=40 size=6x6 weight=transposed input=first|far bias gelu",
+    // Few channels in float32, float64, odd views, and an older GPU.
     "f32|f64 batch=2 in=10 out=19 size=9x7 filter=3x2 pad=1 bias silu deterministic",
     "bf16 batch=2 in=20 out=33 size=6x7 filter=3 pad=3 input=stepped weight=padded output=broadcast",
     "f16 batch=2 in=32 out=32 size=6x8 filter=3 pad=1 input=far output=far",
@@ -58,12 +63,14 @@ const PRODUCTS: &[&str] = &[
     "linear|gated bf16 rows=40 columns=360 depth=520 silu",
     // The products of a backward pass.
     "linear bf16|tf32 rows=200 columns=136 depth=168 input=first|transposed weight=transposed",
-    "linear f16 rows=67 columns=131 depth=99 input=transposed",
+    "linear f16 rows=67 columns=131 depth=99 input=transposed weight=first|transposed",
+    "linear f32 rows=200 columns=77 depth=168 input=transposed weight=transposed nan",
     // Views.
     "gated bf16 rows=70 columns=72 depth=128 input=shifted up=transposed",
     "linear bf16 rows=66 columns=72 depth=33 input=padded|broadcast weight=shifted,stepped",
     "linear bf16 rows=2|70 columns=72 depth=64 input=far weight=far",
     "linear|gated f32|f64 rows=75 columns=83 depth=61 bias silu deterministic",
+    "gated f32 rows=40|300 columns=136 depth=520 bias up_bias gelu saves multiprocessors=4|132",
     "gated bf16 rows=70 columns=96 depth=33 relu nan",
     "linear f16 rows=1 columns=1 depth=1 bias",
     "gated bf16 rows=150 columns=100 depth=96 silu sm=80",

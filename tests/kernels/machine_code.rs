@@ -111,6 +111,7 @@ fn check_matrix_instruction(trial: &Trial, sass: &str) -> Outcome<()> {
         DType::Bfloat16 => Some(".F32.BF16"),
         DType::Float16 => Some(".F32"),
         DType::Float32 if numerics.tf32 => Some(".F32.TF32"),
+        _ if trial.family() == "hopper_thirds" => Some(".F32.BF16"),
         _ => None,
     };
     let name = match trial.family().as_str() {

@@ -22,7 +22,8 @@ class Math:
 
 
 MATHS = {
-    "fp32": Math(torch.float32, 1e-5, 60e12),
+    # Six bfloat16 products make one of float32, in half the time that CUDA cores take.
+    "fp32": Math(torch.float32, 1e-5, 800e12 / 6),
     "tf32": Math(torch.float32, 5e-4, 400e12),
     "bf16": Math(torch.bfloat16, 4e-3, 800e12),
     "fp16": Math(torch.float16, 5e-4, 800e12),

@@ -4,9 +4,9 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::conv_product::largest_offset;
 use super::direct_tile::{MOST_PRODUCTS, Run, Shape, Tile};
 use super::epilogue::Epilogue;
-use super::portable_conv::largest_offset;
 use super::{Target, direct_search};
 use crate::Result;
 use crate::backend::Sizes;

@@ -87,6 +87,15 @@ impl Epilogue {
         self.numerics.dtype.bytes().max(4)
     }
 
+    pub fn result_bytes(&self) -> usize {
+        self.elements * self.numerics.dtype.bytes()
+    }
+
+    /// The size of the call's tensors.
+    pub fn tensor_bytes(&self) -> usize {
+        self.workspace_limit - SPARE_WORKSPACE_BYTES
+    }
+
     /// The most splits whose sums fit the workspace.
     pub fn most_splits(&self) -> usize {
         (self.workspace_limit / (self.sums() * self.sum_bytes())).max(1)
@@ -153,9 +162,12 @@ pub struct Partials {
 /// The threads of a block that adds splits.
 pub const FINISH_THREADS: usize = 256;
 
+/// The most splits that one thread adds by itself.
+pub const MOST_UNSLICED_SPLITS: usize = 16;
+
 /// How many rows of a block share the parts of one sum, in `common/split_sums.cuh`.
 pub fn slices(splits: usize) -> usize {
-    if splits > 16 { 8 } else { 1 }
+    if splits > MOST_UNSLICED_SPLITS { 8 } else { 1 }
 }
 
 fn workspace_limit(numerics: Numerics, tensor_elements: usize) -> usize {

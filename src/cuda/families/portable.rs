@@ -1,13 +1,15 @@
 //! The tiles of `portable/tiled_product.cuh`, which convolutions and products share.
 
+use std::iter::zip;
+
 use serde::{Deserialize, Serialize};
 
-use super::epilogue::{Epilogue, Split, fewest_splits};
+use super::epilogue::{Split, fewest_splits};
+use super::product::{Access, Product};
 use super::{Target, UNIT_BYTES, cheapest, unit_elements, uses_tensor_cores};
 use crate::Result;
-use crate::cuda::program::{Grid, LaunchBuilder, Program};
+use crate::cuda::program::{Grid, Program};
 use crate::error::require;
-use crate::problem::Numerics;
 
 /// A block's share of the product.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -37,104 +39,63 @@ const SHAPES: [([usize; 3], [usize; 2]); 12] = [
     ([16, 32, 16], [1, 2]),
 ];
 
-/// How a factor is read: see `Access` in `common/types.cuh`.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Access {
-    Units,
-    AlongDepth,
-    AlongOuter,
+/// The most promising tiles with their cycles, best first.
+pub(super) fn ranked(product: &Product, target: Target) -> Vec<(Tiles, f64)> {
+    let fewest = fewest_splits(product.numerics, product.depth);
+    let most = product.epilogue.most_splits();
+    let best_of_shape = SHAPES.iter().filter_map(|&([rows, columns, depth_units], _)| {
+        let unsplit = Tiles { rows, columns, depth_units, splits: 1 };
+        product.warps(&unsplit).ok()?;
+        let split = |splits| Tiles { splits: product.split(&unsplit, splits).count, ..unsplit };
+        (0..12)
+            .map(|doublings| split((fewest << doublings).min(most)))
+            .map(|tiles| (tiles, product.cycles(&tiles, target)))
+            .min_by(|a, b| a.1.total_cmp(&b.1))
+    });
+    cheapest(6, best_of_shape.map(|best| (best, best.1)))
 }
 
-impl Access {
-    fn name(self) -> &'static str {
-        match self {
-            Self::Units => "Access::units",
-            Self::AlongDepth => "Access::along_depth",
-            Self::AlongOuter => "Access::along_outer",
-        }
-    }
-}
-
-/// A problem as `slices` products of `[rows, depth]` by `[columns, depth]`.
-#[derive(Debug, Clone, Copy)]
-pub struct Product {
-    pub numerics: Numerics,
-    pub rows: usize,
-    pub columns: usize,
-    pub depth: usize,
-    pub slices: usize,
-    /// 2 when gated.
-    pub products: usize,
-    pub access: [Access; 2],
-    pub epilogue: Epilogue,
+/// Appends the product's launches.
+pub(super) fn program(
+    mut program: Program,
+    product: &Product,
+    tiles: &Tiles,
+    target: Target,
+) -> Result<Program> {
+    let Product { numerics, epilogue, .. } = *product;
+    let [warp_rows, warp_columns] = product.warps(tiles)?;
+    let fewest = fewest_splits(numerics, product.depth).min(epilogue.most_splits());
+    let split = product.split(tiles, tiles.splits.max(fewest));
+    let partials = epilogue.reserve(&mut program, split.count)?;
+    let [row_tiles, column_tiles] = product.tile_counts(tiles);
+    let file = if product.windows().is_some() { "portable/conv.cu" } else { "portable/matmul.cu" };
+    let mut launch = product.launch(product.name(), file, split.count * epilogue.sums(), target);
+    epilogue.describe(&mut launch, partials);
+    launch
+        .constant("TILE_ROWS", tiles.rows)
+        .constant("TILE_COLUMNS", tiles.columns)
+        .constant("DEPTH_UNITS", tiles.depth_units)
+        .constant("WARP_ROWS", warp_rows)
+        .value("split_depth", split.steps * product.tile_depth(tiles))
+        .value_divisor("row_tiles", row_tiles)
+        .value_divisor("column_tiles", column_tiles)
+        .value_divisor("splits", split.count);
+    let blocks = row_tiles * column_tiles * split.count * product.slices;
+    require(blocks < 1 << 31, "the grid is too large")?;
+    // Each row of a tile has a margin of one unit.
+    let margins = match uses_tensor_cores(numerics) {
+        true => tiles.rows + tiles.columns,
+        false => 2 * product.tile_depth(tiles),
+    };
+    let shared_bytes =
+        2 * ((tiles.rows + tiles.columns) * tiles.depth_units + margins) * UNIT_BYTES;
+    let grid = Grid::new(blocks, 32 * warp_rows * warp_columns, shared_bytes);
+    program.launches.push(launch.finish(grid));
+    epilogue.finish(&mut program, partials, target);
+    Ok(program)
 }
 
 impl Product {
-    /// The most promising tiles, best first.
-    pub fn candidates(&self, target: Target) -> Vec<Tiles> {
-        let fewest = fewest_splits(self.numerics, self.depth);
-        let most = self.epilogue.most_splits();
-        let best_of_shape = SHAPES.iter().filter_map(|&([rows, columns, depth_units], _)| {
-            let unsplit = Tiles { rows, columns, depth_units, splits: 1 };
-            self.warps(&unsplit).ok()?;
-            let split = |splits| Tiles { splits: self.split(&unsplit, splits).count, ..unsplit };
-            (0..12)
-                .map(|doublings| split((fewest << doublings).min(most)))
-                .map(|tiles| (tiles, self.cycles(&tiles, target)))
-                .min_by(|a, b| a.1.total_cmp(&b.1))
-        });
-        cheapest(6, best_of_shape)
-    }
-
-    /// An index that covers the product's own coordinates and its partial sums.
-    pub fn largest_index(&self, tiles: &Tiles) -> usize {
-        let sums = self.epilogue.sums() * self.split(tiles, tiles.splits).count;
-        sums.max(self.rows).max(self.columns).max(self.depth)
-    }
-
-    /// Completes a launch that has its problem's own values, and appends it.
-    pub fn launch(
-        &self,
-        program: &mut Program,
-        mut launch: LaunchBuilder,
-        tiles: &Tiles,
-        target: Target,
-    ) -> Result<()> {
-        let [warp_rows, warp_columns] = self.warps(tiles)?;
-        let fewest = fewest_splits(self.numerics, self.depth).min(self.epilogue.most_splits());
-        let split = self.split(tiles, tiles.splits.max(fewest));
-        let partials = self.epilogue.reserve(program, split.count)?;
-        let [row_tiles, column_tiles] = self.tile_counts(tiles);
-        self.epilogue.describe(&mut launch, partials);
-        launch
-            .constant("TILE_ROWS", tiles.rows)
-            .constant("TILE_COLUMNS", tiles.columns)
-            .constant("DEPTH_UNITS", tiles.depth_units)
-            .constant("WARP_ROWS", warp_rows)
-            .constant("A_ACCESS", self.access[0].name())
-            .constant("B_ACCESS", self.access[1].name())
-            .value("rows", self.rows)
-            .value("columns", self.columns)
-            .value("depth", self.depth)
-            .value("split_depth", split.steps * self.tile_depth(tiles))
-            .value_divisor("row_tiles", row_tiles)
-            .value_divisor("column_tiles", column_tiles)
-            .value_divisor("splits", split.count);
-        let blocks = row_tiles * column_tiles * split.count * self.slices;
-        require(blocks < 1 << 31, "the grid is too large")?;
-        // Each row of a tile has a margin of one unit.
-        let margins = match uses_tensor_cores(self.numerics) {
-            true => tiles.rows + tiles.columns,
-            false => 2 * self.tile_depth(tiles),
-        };
-        let shared_bytes =
-            2 * ((tiles.rows + tiles.columns) * tiles.depth_units + margins) * UNIT_BYTES;
-        let grid = Grid::new(blocks, 32 * warp_rows * warp_columns, shared_bytes);
-        program.launches.push(launch.finish(grid));
-        self.epilogue.finish(program, partials, target);
-        Ok(())
-    }
-
     fn warps(&self, tiles: &Tiles) -> Result<[usize; 2]> {
         let shape = [tiles.rows, tiles.columns, tiles.depth_units];
         let warps = SHAPES.iter().find(|(known, _)| *known == shape).map(|&(_, warps)| warps);
@@ -160,7 +121,8 @@ impl Product {
     }
 
     fn tile_counts(&self, tiles: &Tiles) -> [usize; 2] {
-        [self.rows.div_ceil(tiles.rows), (self.columns * self.products).div_ceil(tiles.columns)]
+        let [rows, columns] = self.lines();
+        [rows.div_ceil(tiles.rows), columns.div_ceil(tiles.columns)]
     }
 
     /// A rough time: the busiest multiprocessor's work, or one block's chain of loads if longer.
@@ -183,9 +145,15 @@ impl Product {
         let stores = (tiles.rows * tiles.columns) as f64 / 6.0;
         // Threads with 128 sums leave room for too few warps to hide their waits.
         let crowding = if tiles.depth_units == 2 { 1.15 } else { 1.0 };
-        let work = (split.steps as f64 * step + stores) * crowding;
+        let steps = split.steps as f64 * self.density();
+        let work = (steps * step + stores) * crowding;
         let busiest = blocks.div_ceil(target.gpu.multiprocessors) as f64 * work;
-        let chain = split.steps as f64 * 900.0 + work;
+        // A thread that reads single elements issues their loads one after another.
+        let threads = self.warps(tiles).map_or(1, |[rows, columns]| 32 * rows * columns);
+        let singles = zip([tiles.rows, tiles.columns], self.access)
+            .map(|(outer, access)| if access == Access::Units { 0 } else { outer })
+            .sum::<usize>();
+        let chain = steps * (900.0 + 20.0 * singles as f64 * depth / threads as f64) + work;
         let adding = 3000.0 + (split.count * self.epilogue.sums()) as f64 / 300.0;
         busiest.max(chain) + if split.count > 1 { adding } else { 0.0 }
     }

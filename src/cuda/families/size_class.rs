@@ -6,6 +6,8 @@ use crate::problem::{Axis, ConvLayout, ConvProblem, MatmulProblem};
 /// The typical output images have this many pixels, times a power of [`CLASS_RATIO`].
 const SMALLEST_CLASS: f64 = 14.0 * 14.0;
 const CLASS_RATIO: f64 = 16.0;
+/// A product with more rows is a class of its own.
+pub const MOST_CLASS_ROWS: usize = 2048;
 
 /// The same layer with a batch that is a power of two and, if sizes vary, a typical image.
 pub fn typical(conv: &ConvProblem, sizes: Sizes) -> ConvProblem {
@@ -45,8 +47,8 @@ fn dense_like(layout: &ConvLayout, shape: [usize; 5]) -> ConvLayout {
 /// kernels, whatever row counts it sees.
 pub fn typical_product(matmul: &MatmulProblem) -> MatmulProblem {
     let classes = match super::uses_tensor_cores(matmul.numerics) {
-        true => [1, 64, 128, 256, 1024, 2048],
-        false => [1, 4, 16, 128, 512, 2048],
+        true => [1, 64, 128, 256, 1024, MOST_CLASS_ROWS],
+        false => [1, 4, 16, 128, 512, MOST_CLASS_ROWS],
     };
     let rows = classes.into_iter().find(|&rows| rows >= matmul.rows).unwrap_or(matmul.rows);
     let mut input = matmul.input;

@@ -25,7 +25,8 @@ pub struct Tiles {
 const TINY_PRODUCTS: usize = 1 << 23;
 
 fn is_tiny(matmul: &MatmulProblem) -> bool {
-    matmul.rows * matmul.columns * matmul.depth * matmul.products() <= TINY_PRODUCTS
+    // A warp lies along the depth, so a short one idles its lanes.
+    matmul.rows * matmul.columns * matmul.depth.max(128) * matmul.products() <= TINY_PRODUCTS
 }
 
 fn applies(matmul: &MatmulProblem) -> bool {

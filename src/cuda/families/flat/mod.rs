@@ -16,7 +16,7 @@ use serde::{Deserialize, Serialize};
 
 use self::axis::FlatAxis;
 use self::view::View;
-use super::portable_conv::largest_offset;
+use super::conv_product::largest_offset;
 use super::{Config, Target, hopper};
 use crate::Result;
 use crate::backend::Sizes;
@@ -230,13 +230,12 @@ impl Flat {
 /// pixels of a 1x1 convolution move in long vectors.
 fn with_pointwise_axes_joined(conv: &ConvProblem) -> ConvProblem {
     let mut conv = *conv;
-    let is_pointwise = |axis: &Axis| (axis.filter, axis.stride, axis.padding) == (1, 1, 0);
     for i in [1, 0] {
         let [outer, line] = [conv.axes[i], conv.axes[2]];
         let adjoins = [conv.input, conv.output]
             .iter()
             .all(|layout| layout.strides[2 + i] == layout.strides[4] * line.input);
-        if is_pointwise(&outer) && is_pointwise(&line) && adjoins && line.input > 1 {
+        if outer.is_pointwise() && line.is_pointwise() && adjoins && line.input > 1 {
             conv.axes[2].input *= outer.input;
             conv.axes[i] = Axis::UNIT;
             conv.input.strides[2 + i] = 0;

@@ -107,6 +107,7 @@ void run_oldest_batch(Thread* threads) {
       if (own.a != first.a || own.b != first.b) fail("a warpgroup's descriptors differ");
       if (own.a_in_registers) place_fragment(a, own.format, i, own.a_registers);
       sums[i] = own.sums;
+      if (own.replaces_sums) memset(own.sums, 0, own.columns / 2 * sizeof(float));
     }
     if (!first.a_in_registers) read_factor(a, first.format, 64, first.a, first.a_transposed);
     read_factor(b, first.format, first.columns, first.b, first.b_transposed);

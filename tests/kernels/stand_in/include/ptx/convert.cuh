@@ -17,3 +17,11 @@ u32 narrow_pair(float low, float high) {
   const auto narrow = SAME<Half, bf16> ? stand_in::narrow_to_bf16 : stand_in::narrow_to_f16;
   return narrow(low) | narrow(high) << 16;
 }
+
+inline u32 truncate_pair(float low, float high) {
+  const auto narrow = [](float x) {
+    const u32 bits = __builtin_isnan(x) ? 0x7fff : __builtin_bit_cast(u32, x) >> 16;
+    return (bits & 0x7fff) == 0x7f80 ? bits - 1 : bits;
+  };
+  return narrow(low) | narrow(high) << 16;
+}

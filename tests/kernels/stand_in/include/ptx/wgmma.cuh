@@ -14,6 +14,7 @@ struct Wgmma {
   bool a_in_registers, a_transposed, b_transposed;
   Unit a_registers;
   u64 a, b;
+  bool replaces_sums = false;
 };
 
 void wgmma_issue(const Wgmma& instruction);
@@ -32,6 +33,12 @@ template <class Factor, bool B_TRANSPOSED, int HALF_N>
 void wgmma(float (&sums)[HALF_N], const Unit& a, u64 b) {
   stand_in::wgmma_issue(
       {stand_in::FORMAT<Factor>, 2 * HALF_N, sums, true, false, B_TRANSPOSED, a, 0, b});
+}
+
+template <int HALF_N>
+void wgmma_anew(float (&sums)[HALF_N], const Unit& a, u64 b) {
+  stand_in::wgmma_issue(
+      {stand_in::Format::bf16, 2 * HALF_N, sums, true, false, false, a, 0, b, true});
 }
 
 void wgmma_begin();

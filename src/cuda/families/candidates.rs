@@ -1,0 +1,100 @@
+//! Which families a problem's candidates come from, and in what order.
+
+use super::product::Product;
+use super::ranking::MOST_TILES;
+use super::{
+    Config, Target, as_product, direct, flat, hopper_matmul, portable, program, size_class, stream,
+    thirds,
+};
+use crate::backend::Sizes;
+use crate::cuda::program::{Gpu, Program};
+use crate::problem::{ConvProblem, MatmulProblem, Problem};
+
+/// The configurations worth timing, best guess first. Never empty.
+pub fn candidates(problem: &Problem, sizes: Sizes, gpu: &Gpu) -> Vec<Config> {
+    let target = Target { gpu, sizes };
+    let proposed = match problem {
+        Problem::Conv(conv) => {
+            let typical = conv_candidates(&size_class::typical(conv, sizes), target);
+            let suits = |best| program(problem, best, sizes, gpu).is_ok();
+            if typical.first().is_some_and(suits) { typical } else { conv_candidates(conv, target) }
+        }
+        Problem::Matmul(matmul) => matmul_guess(matmul, target)
+            .into_iter()
+            .chain(matmul_candidates(matmul, target))
+            .collect(),
+        Problem::EpilogueGrad(_) => vec![Config::EpilogueGrad],
+    };
+    let mut configs = Vec::new();
+    for config in proposed {
+        if !configs.contains(&config) && program(problem, &config, sizes, gpu).is_ok() {
+            configs.push(config);
+        }
+    }
+    configs
+}
+
+/// The two families that run any product, the more promising one first.
+fn product_candidates(problem: &Problem, target: Target) -> Vec<Config> {
+    let product = |stage_depth| as_product(problem, stage_depth, target).map(|made| made.1);
+    let (Ok(plain), Ok(staged)) = (product(None), product(Some(thirds::STAGE_DEPTH))) else {
+        return Vec::new();
+    };
+    let (portable, thirds) = (portable::ranked(&plain, target), thirds::ranked(&staged, target));
+    let prefers_thirds = best_cycles(&thirds) < best_cycles(&portable);
+    let portable = portable.into_iter().map(|(tiles, _)| Config::Portable(tiles));
+    let thirds = thirds.into_iter().map(|(tiles, _)| Config::HopperThirds(tiles));
+    match prefers_thirds {
+        true => thirds.take(7).chain(portable.take(2)).collect(),
+        false => portable.chain(thirds.take(3)).collect(),
+    }
+}
+
+fn best_cycles<T>(ranked: &[(T, f64)]) -> f64 {
+    ranked.first().map_or(f64::INFINITY, |best| best.1)
+}
+
+fn conv_candidates(conv: &ConvProblem, target: Target) -> Vec<Config> {
+    let direct = direct::candidates(conv, target).into_iter().map(Config::Direct);
+    let general = product_candidates(&Problem::Conv(*conv), target).into_iter();
+    let product = hopper_matmul::conv_candidates(conv, target).into_iter();
+    let product = product.map(|(tiles, cycles)| (Config::HopperMatmul(tiles), cycles));
+    let mut families = [flat::candidates(conv, target), product.collect()];
+    families.sort_by(|a, b| best_cycles(a).total_cmp(&best_cycles(b)));
+    // The two Hopper families take turns, the more promising one first.
+    let hopper =
+        (0..MOST_TILES).flat_map(|i| families.iter().filter_map(move |family| family.get(i)));
+    let hopper = hopper.map(|&(config, _)| config).take(MOST_TILES);
+    if flat::is_best(conv) && !families[0].is_empty() {
+        hopper.chain(direct.take(1)).chain(general.take(1)).collect()
+    } else if direct::is_best(conv) {
+        direct.chain(hopper.take(4)).chain(general.take(2)).collect()
+    } else {
+        general.chain(direct.take(3)).chain(hopper.take(4)).collect()
+    }
+}
+
+/// The choice for the product's class of rows, which keeps a layer on a few kernels.
+fn matmul_guess(matmul: &MatmulProblem, target: Target) -> Option<Config> {
+    let typical = *matmul_candidates(&size_class::typical_product(matmul), target).first()?;
+    if !matches!(typical, Config::HopperThirds(_)) || matmul.rows > size_class::MOST_CLASS_ROWS {
+        return Some(typical);
+    }
+    let rounded = MatmulProblem { rows: matmul.rows.next_multiple_of(32), ..*matmul };
+    let product = Product::of_matmul(&rounded, &mut Program::default(), target);
+    Some(thirds::steady_guess(&product, target).map_or(typical, Config::HopperThirds))
+}
+
+fn matmul_candidates(matmul: &MatmulProblem, target: Target) -> Vec<Config> {
+    let stream = stream::candidates(matmul, target).into_iter().map(Config::Stream);
+    let hopper = hopper_matmul::candidates(matmul, target).into_iter().map(Config::HopperMatmul);
+    let general = product_candidates(&Problem::Matmul(*matmul), target).into_iter();
+    let on_hopper = hopper_matmul::is_best(matmul, target);
+    if stream::is_best(matmul) {
+        stream.chain(hopper.take(4)).chain(general.take(2)).collect()
+    } else if on_hopper {
+        hopper.take(MOST_TILES - 2).chain(stream).chain(general.take(2)).collect()
+    } else {
+        general.chain(stream).chain(hopper.take(4)).collect()
+    }
+}
