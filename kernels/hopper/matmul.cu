@@ -82,7 +82,8 @@ DEVICE void produce(const Params& p) {
             p, to, p.maps[WEIGHT_MAP + n], tile.column, depth, p.weight_box, n * WEIGHT_BOXES);
       }
       load_factor<INPUT_FORM, INPUT_BOXES, INPUT_TRANSPOSED, SHARES_INPUT>(
-          p, {stage, ring.full()}, p.maps[INPUT_MAP], tile.row, depth, p.input_box, 0);
+          p, {stage, ring.full(), p.reads_input_at_once != 0}, p.maps[INPUT_MAP], tile.row, depth,
+          p.input_box, 0);
     }
   }
   // The other block's consumers still arrive at this block's barriers, so it must outlast them.

@@ -37,7 +37,7 @@ class RowStore {
       if constexpr (STORES_BY_TMA) {
         fence_async_reads();
         __syncwarp();
-        if (lane == 0) store_box(map, column + box, row, shared_address(slot));
+        if (lane == 0) store_box(map, column + box, row, shared_address(slot), p_.streams_result);
       } else {
         __syncwarp();
         copy_out(slot, matrix, row, column + box, width);

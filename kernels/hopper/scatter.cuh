@@ -112,7 +112,7 @@ class Scatter {
         for (int i = 0; i < IN_FLIGHT; ++i) {
           const Spot channel = channel_spot(view, rows.outer, rows.first_row + row_of(i));
           if (is_inside(view, pixel, channel))
-            write(view, tensor + pixel.offset + channel.offset, pixel, runs[i]);
+            write(p, view, tensor + pixel.offset + channel.offset, pixel, runs[i]);
         }
       }
     }
@@ -120,14 +120,19 @@ class Scatter {
 
   // A strided data gradient of a one-tap axis has gaps that no tap reaches. They get their zeros
   // with the element before them, which keeps whole lines of memory together.
-  static DEVICE void write(const View& view, Stored* address, const Spot& pixel, const Run& run) {
+  static DEVICE void write(const Params& p, const View& view, Stored* address, const Spot& pixel,
+                           const Run& run) {
     constexpr int WIDENING = View::widens ? 2 : 1;
     const auto values = reinterpret<Vector<Bits, VECTOR * ADJACENT>>(run);
     Vector<Bits, WIDENING * VECTOR * ADJACENT> widened = {};
 #pragma unroll
     for (int i = 0; i < VECTOR * ADJACENT; ++i) widened.at[WIDENING * i] = values.at[i];
     using Wide = Words<WIDENING * RUN_BYTES>;
-    store(address, reinterpret<Wide>(widened));
+    if constexpr (MAY_STREAM && sizeof(Wide) == sizeof(Unit)) {
+      store_streaming(address, reinterpret<Unit>(widened), p.streams_result);
+    } else {
+      store(address, reinterpret<Wide>(widened));
+    }
 #pragma unroll 8
     for (int gap = 1; gap < View::span(0) * View::span(1) * View::span(2) / WIDENING; ++gap) {
       Index digits = gap, offset = 0;

@@ -20,6 +20,19 @@ DEVICE Unit load_streaming(const void* address) {
   return unit;
 }
 
+DEVICE u64 cache_policy(bool drops_first) {
+  constexpr u64 EVICT_FIRST = 0x12F0000000000000, EVICT_NORMAL = 0x1000000000000000;
+  return drops_first ? EVICT_FIRST : EVICT_NORMAL;
+}
+
+// With `is_last_use`, L2 writes the unit back before others.
+DEVICE void store_streaming(void* address, const Unit& unit, bool is_last_use) {
+  asm volatile("st.global.L2::cache_hint.v4.u32 [%0], {%1, %2, %3, %4}, %5;" ::"l"(address),
+               "r"(unit.at[0]), "r"(unit.at[1]), "r"(unit.at[2]), "r"(unit.at[3]),
+               "l"(cache_policy(is_last_use))
+               : "memory");
+}
+
 // Starts to bring an address into L2.
 DEVICE void prefetch_to_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));

@@ -1,7 +1,7 @@
 // Hopper's copy engine. One thread starts a copy; a load reports its bytes to a barrier.
 #pragma once
 
-#include "common/types.cuh"
+#include "ptx/memory.cuh"
 
 DEVICE void prefetch_tensor_map(const TensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
@@ -30,8 +30,7 @@ struct Delivery {
 };
 
 #define LOAD_TENSOR(mode, coordinates, offsets, ...)                                      \
-  constexpr u64 EVICT_FIRST = 0x12F0000000000000, EVICT_NORMAL = 0x1000000000000000;      \
-  const u64 policy = to.is_last_use ? EVICT_FIRST : EVICT_NORMAL;                         \
+  const u64 policy = cache_policy(to.is_last_use);                                        \
   if constexpr (TO_PAIR) {                                                                \
     LOAD_TENSOR_AS(mode ".multicast::cluster", coordinates, offsets ", %3", __VA_ARGS__); \
   } else {                                                                                \
@@ -79,11 +78,12 @@ DEVICE void load_windows(const Delivery& to, const TensorMap& map, int channel, 
 #undef COUNTED
 
 // Stores the part of the box that lies inside the tensor, as one group for `await_box_stores`.
-DEVICE void store_box(const TensorMap& map, int inner, int outer, u32 source) {
+DEVICE void store_box(const TensorMap& map, int inner, int outer, u32 source, bool is_last_use) {
   asm volatile(
-      "cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3];\n"
+      "cp.async.bulk.tensor.2d.global.shared::cta.bulk_group.L2::cache_hint"
+      " [%0, {%1, %2}], [%3], %4;\n"
       "cp.async.bulk.commit_group;" ::"l"(&map),
-      "r"(inner), "r"(outer), "r"(source)
+      "r"(inner), "r"(outer), "r"(source), "l"(cache_policy(is_last_use))
       : "memory");
 }
 

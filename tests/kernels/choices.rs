@@ -16,11 +16,12 @@ const IMAGE_SIZES: usize = 40;
 const MOST_VARYING_KERNELS: usize = 11;
 const EDITS_TO_RUN: usize = 24;
 
-const VARYING_LAYERS: [&str; 4] = [
+const VARYING_LAYERS: [&str; 5] = [
     "bf16 nchw|nhwc in=64 out=128 filter=3 pad=1",
     "tf32 in=3 out=64 filter=7 stride=2 pad=3",
     "bf16 nchw|nhwc groups=96 filter=7 pad=3",
     "f32 in=6 out=16 filter=5",
+    "f32 in=64 out=128 filter=3 pad=1",
 ];
 
 /// A layer that keeps seeing new image sizes must stop compiling.
@@ -47,6 +48,9 @@ pub fn check_row_counts() -> Outcome<()> {
         "columns=4096 depth=11264",
         "columns=1536 depth=576",
         "columns=120 depth=400",
+        "columns=768 depth=3072",
+        "columns=2048 depth=100",
+        "columns=50257 depth=768",
     ];
     let mut failures = Vec::new();
     for layer in layers {
@@ -59,6 +63,22 @@ pub fn check_row_counts() -> Outcome<()> {
         );
     }
     if failures.is_empty() { Ok(()) } else { Err(failures.join("\n")) }
+}
+
+/// The products of a 16-bit backward pass copy a factor only to align it, and keep its order.
+pub fn check_copies() -> Outcome<()> {
+    let words = "linear bf16|f16 rows=1024|50257 columns=768|771 depth=1024|1027 \
+        input=first|transposed|transposed,shifted weight=transposed multiprocessors=132";
+    let mut copies = 0;
+    for trial in trials::of(Case::expand(words)) {
+        for kernel in trial.program()?.launches.into_iter().map(|launch| launch.kernel) {
+            copies += usize::from(kernel.source.contains("TRANSPOSES = false"));
+            if kernel.source.contains("TRANSPOSES = true") {
+                return Err(format!("{} makes a transposed copy", trial.label));
+            }
+        }
+    }
+    if copies > 0 { Ok(()) } else { Err("no unaligned factor was copied".into()) }
 }
 
 /// A complaint, if the cases' best guesses take more than `most` kernels in all.

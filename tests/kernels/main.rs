@@ -11,6 +11,7 @@
 //! | `edits` | A configuration with one field changed is refused, or is right on the stand-in. |
 //! | `varying_sizes` | A layer needs few kernels for many image sizes. |
 //! | `row_counts` | Counts the kernels that one product takes over many row counts. |
+//! | `copies` | No 16-bit product of a backward pass makes a transposed copy. |
 //! | `machine_code` | NVRTC compiles each family for sm_80, sm_89, sm_90a and sm_120. Spills of more than 8 registers, serialised `wgmma` and a missing matrix instruction fail. |
 //! | `gpu` | Every candidate of the stand-in's cases, on the GPU. Ignored where there is none. |
 //! | `sanitizers` | Each kernel under `compute-sanitizer`'s memcheck, racecheck and synccheck. Ignored by default. |
@@ -67,6 +68,7 @@ fn main() -> ExitCode {
         check("edits", choices::check_edits, true),
         check("varying_sizes", choices::check_varying_sizes, true),
         check("row_counts", choices::check_row_counts, true),
+        check("copies", choices::check_copies, true),
         check("machine_code", machine_code::check, true),
         check("gpu", gpu::check, has_gpu),
         check("sanitizers", gpu::sanitize, false),

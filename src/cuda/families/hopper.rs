@@ -2,6 +2,7 @@
 //!
 //! The coefficients of those models are fitted to timings on an H100. They only rank tiles.
 
+use super::epilogue::Epilogue;
 use super::{Target, uses_tensor_cores};
 use crate::Result;
 use crate::cuda::program::LaunchBuilder;
@@ -11,6 +12,7 @@ use crate::problem::{DType, Numerics};
 pub const WARPGROUP: usize = 128;
 pub const BARRIER_BYTES: usize = 512;
 pub const MOST_STAGES: usize = 24;
+const L2_BYTES: usize = 50 << 20;
 
 /// The cycles for one multiprocessor to draw `bytes` from L2, while the others do too.
 pub fn l2_cycles(bytes: f64) -> f64 {
@@ -25,6 +27,11 @@ pub fn memory_cycles(bytes: usize) -> f64 {
 /// The cycles to add up `splits` parts of `sums` sums.
 pub fn adding_cycles(splits: usize, sums: usize) -> f64 {
     if splits > 1 { 1500.0 + (splits * sums) as f64 / 480.0 } else { 0.0 }
+}
+
+/// Whether L2 should drop the result first: it does not fit, and is most of the call's traffic.
+pub fn streams_result(epilogue: &Epilogue) -> bool {
+    epilogue.result_bytes() > L2_BYTES.max(epilogue.tensor_bytes() * 2 / 3)
 }
 
 pub fn applies(numerics: Numerics, target: Target) -> bool {

@@ -40,6 +40,11 @@ impl Factor {
         Self { outer: self.depth, depth: self.outer, layout, ..*self }
     }
 
+    /// Whether neighbours along the outer index are closer in memory than those along the depth.
+    pub fn lies_along_outer(&self) -> bool {
+        self.outer > 1 && self.layout.depth_stride > self.layout.outer_stride.max(1)
+    }
+
     /// The elements from its first to just past its last.
     pub fn span(&self) -> usize {
         1 + (self.outer - 1) * self.layout.outer_stride
@@ -82,7 +87,7 @@ impl Factor {
         self.describe(&mut launch, "source");
         launch
             .constant("TILE", TILE)
-            .constant("TRANSPOSES", self.layout.depth_stride > self.layout.outer_stride.max(1))
+            .constant("TRANSPOSES", self.lies_along_outer())
             .pointer("packed", "Element", packed)
             .value("outer", self.outer)
             .value("depth", self.depth)

@@ -274,6 +274,7 @@ pub(in crate::cuda::families) fn program(
         .constant("TEAMS", tiles.teams)
         .constant("KEEPS_PLACES", gather.passes() <= 4)
         .constant("MASKED", masks.is_some())
+        .constant("MAY_STREAM", conv.taps() == 1 && flat.target.span() == 1)
         .constant("STAGE_PIXELS", schedule.stage_pixels)
         .constant("SOURCE_PITCH", gather.pitch())
         .constant("SOURCE_STAGES", rings.source_stages)
@@ -292,6 +293,7 @@ pub(in crate::cuda::families) fn program(
         .fixed_list("tap_mask", masks.as_deref().unwrap_or(&[1]))
         .fixed("slices", schedule.slices)
         .fixed("row_tiles", weights.row_tiles)
+        .value("streams_result", hopper::streams_result(&epilogue).into())
         .value("jobs", schedule.jobs())
         .value("split_chunks", split.steps)
         .value_divisor("pixel_tiles", schedule.pixel_tiles);

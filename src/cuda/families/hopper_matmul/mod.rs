@@ -68,11 +68,10 @@ impl Tiles {
     fn boxes(&self, product: &Product) -> [usize; 2] {
         let halved =
             [self.shared == Shared::Input, self.shared == Shared::Weight && product.products == 1];
+        let fewest = |i: usize| 1 + usize::from(halved[i]);
         [0, 1].map(|i| match product.transposed[i] {
-            true => [self.rows, self.columns][i]
-                .div_ceil(product.line())
-                .next_multiple_of(1 + usize::from(halved[i])),
-            false => 1 + usize::from(halved[i]),
+            true => [self.rows, self.columns][i].div_ceil(product.line()).max(fewest(i)),
+            false => fewest(i),
         })
     }
 
@@ -187,6 +186,8 @@ pub(super) fn program(product: &Product, tiles: &Tiles, target: Target) -> Resul
     let clusters = jobs.min((target.gpu.multiprocessors / tiles.cluster()).max(1));
     // A wave reads least when its tiles make a square.
     let band_rows = (2048 / (product.rows.div_ceil(row_tiles))).clamp(1, row_tiles);
+    // L2 should drop first what will not be read from it again, or that crowds out the rest.
+    let reads_weight_once = row_tiles == 1 && !product.has_windows();
     let stored_bytes = if partials.is_some() { 4 } else { bytes };
     hopper::define_wgmma(&mut launch, numerics, tiles.columns * product.products);
     launch
@@ -207,7 +208,9 @@ pub(super) fn program(product: &Product, tiles: &Tiles, target: Target) -> Resul
         .constant("SWAPPED", product.swapped)
         .value("input_box", box_of(0))
         .value("weight_box", box_of(1))
-        .value("reads_weight_once", (row_tiles == 1 && !product.has_windows()).into())
+        .value("reads_weight_once", reads_weight_once.into())
+        .value("reads_input_at_once", (reads_weight_once && jobs == clusters).into())
+        .value("streams_result", hopper::streams_result(&epilogue).into())
         .value("split_depth", split.steps * LINE_BYTES / bytes)
         .value("jobs", jobs)
         .value("row_tiles", row_tiles)

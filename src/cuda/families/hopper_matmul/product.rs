@@ -110,8 +110,7 @@ impl Product {
                 layout,
             }
         });
-        let pointwise =
-            conv.axes.iter().all(|axis| (axis.filter, axis.stride, axis.padding) == (1, 1, 0));
+        let pointwise = conv.axes.iter().all(Axis::is_pointwise);
         let dense_weight = is_channels_last(&conv.weight, conv.weight_shape());
         let channels_last = dense_weight
             && is_channels_last(&conv.input, conv.input_shape())
@@ -224,14 +223,14 @@ impl Product {
         };
         match (self.sources[index], &self.conv) {
             (Source::Matrix(factor), _) => {
-                let (factor, pitch) = match pitch(&factor, transposed) {
+                let factor = if transposed { factor.transposed() } else { factor };
+                let (factor, pitch) = match pitch(&factor, false) {
                     Some(pitch) => (factor, pitch),
                     None => {
                         let packed = factor.repacked(program, target);
                         (packed, packed.layout.outer_stride)
                     }
                 };
-                let factor = if transposed { factor.transposed() } else { factor };
                 map(factor.buffer, vec![factor.depth, factor.outer], vec![pitch])
             }
             (Source::Filters(weight), _) => {
@@ -305,11 +304,12 @@ impl Product {
     }
 }
 
-/// Whether `wgmma` should transpose a factor, which it does for 16-bit types only.
+/// Whether `wgmma` should transpose a factor, which it does for 16-bit types only. One that TMA
+/// cannot read is then copied in the order that it has.
 fn is_transposed(factor: &Factor) -> bool {
     factor.numerics.dtype.bytes() == 2
         && pitch(factor, false).is_none()
-        && pitch(factor, true).is_some()
+        && (pitch(factor, true).is_some() || factor.lies_along_outer())
 }
 
 /// The elements between a factor's lines, if TMA can read it that way.

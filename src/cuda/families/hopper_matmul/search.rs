@@ -54,8 +54,14 @@ pub fn cycles(product: &Product, tiles: &Tiles, target: Target) -> f64 {
     let (rows, width) = (tiles.rows.min(product.rows), tiles.columns * product.products);
 
     let products = 4.0 * tiles.rows.div_ceil(64) as f64 * hopper::wgmma_cycles(width);
-    let lines = |outer: usize, by| outer as f64 * if tiles.shared == by { 0.69 } else { 1.0 };
-    let lines = lines(rows, Shared::Input) + lines(width, Shared::Weight);
+    // Blocks that share an odd number of boxes load unequal parts of them.
+    let shares =
+        tiles.boxes(product).map(|boxes| if boxes > 1 && boxes % 2 == 1 { 0.78 } else { 0.69 });
+    let lines = match tiles.shared {
+        Shared::None => (rows + width) as f64,
+        Shared::Input => rows as f64 * shares[0] + width as f64,
+        Shared::Weight => rows as f64 + width as f64 * shares[1],
+    };
     let loads = l2_cycles(lines * LINE_BYTES as f64);
     // Loads that keep up still cost power, and so clock speed.
     let sum = split.steps as f64 * (products.max(loads).max(140.0) + 0.19 * loads);
@@ -70,7 +76,10 @@ pub fn cycles(product: &Product, tiles: &Tiles, target: Target) -> f64 {
         true => waves * slowest([sum, stores]) + stores,
         false => waves * (sum + stores),
     };
-    let memory = memory_cycles(product.read_bytes + product.rows * product.columns * bytes);
+    // It takes the loads of nearly every multiprocessor to keep memory busy.
+    let idle = 0.9 * waves * target.gpu.multiprocessors as f64 / (jobs * tiles.cluster()) as f64;
+    let memory = memory_cycles(product.read_bytes + product.rows * product.columns * bytes)
+        * idle.max(1.0).powf(0.4);
     let pairing = 260.0 * (tiles.cluster() - 1) as f64;
     6100.0
         + slowest([busiest, memory])

@@ -238,6 +238,6 @@ void load_bulk(u32 target, const void* source, u32 bytes, u32 barrier) {
   start({self->block, target, barrier, false, {first, first + bytes}});
 }
 
-void store_box(const TensorMap& map, int inner, int outer, u32 source) {
+void store_box(const TensorMap& map, int inner, int outer, u32 source, bool) {
   start_store(map, {inner, outer}, source);
 }

@@ -15,3 +15,7 @@ Unit load_matrices_transposed(u32 row_address);
 void store_matrices(u32 row_address, const Unit& unit);
 void store_matrices_transposed(u32 row_address, const Unit& unit);
 #endif
+
+inline void store_streaming(void* address, const Unit& unit, bool) {
+  *static_cast<Unit*>(address) = unit;
+}

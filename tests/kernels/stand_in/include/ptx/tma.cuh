@@ -29,7 +29,7 @@ void load_windows(const Delivery& to, const TensorMap& map, int channel, int ima
 inline void prefetch_tensor_map(const TensorMap&) {}
 inline void prefetch_box(const TensorMap&, int, int) {}
 void load_bulk(u32 target, const void* source, u32 bytes, u32 barrier);
-void store_box(const TensorMap& map, int inner, int outer, u32 source);
+void store_box(const TensorMap& map, int inner, int outer, u32 source, bool is_last_use);
 
 template <int PENDING>
 void await_box_stores() {
