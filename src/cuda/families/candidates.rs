@@ -8,7 +8,7 @@ use super::{
 };
 use crate::backend::Sizes;
 use crate::cuda::program::{Gpu, Program};
-use crate::problem::{ConvProblem, MatmulProblem, Problem};
+use crate::problem::{ConvPass, ConvProblem, MatmulProblem, Problem};
 
 /// The configurations worth timing, best guess first. Never empty.
 pub fn candidates(problem: &Problem, sizes: Sizes, gpu: &Gpu) -> Vec<Config> {
@@ -64,7 +64,9 @@ fn conv_candidates(conv: &ConvProblem, target: Target) -> Vec<Config> {
     // The two Hopper families take turns, the more promising one first.
     let hopper =
         (0..MOST_TILES).flat_map(|i| families.iter().filter_map(move |family| family.get(i)));
-    let hopper = hopper.map(|&(config, _)| config).take(MOST_TILES);
+    // The other passes' kernels take longer to compile, so fewer fit in 3 s of tuning.
+    let count = if conv.pass == ConvPass::WeightGrad { MOST_TILES } else { MOST_TILES - 4 };
+    let hopper = hopper.map(|&(config, _)| config).take(count);
     if flat::is_best(conv) && !families[0].is_empty() {
         hopper.chain(direct.take(1)).chain(general.take(1)).collect()
     } else if direct::is_best(conv) {
