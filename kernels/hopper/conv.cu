@@ -237,6 +237,9 @@ DEVICE void consume(const Params& p, int consumer) {
     if (ALTERNATE) turns.await();
     // A stage is handed back once the batch after its last has been issued.
     Release used_source, used_weights;
+    // In a ring of odd length a team sees only every other lap of a stage, so stages must come back
+    // in order: this consumer's first after the other's last.
+    bool is_in_order = !(ALTERNATE && TEAMS == 2 && SOURCE_STAGES % 2 == 1);
     job.for_each_chunk([&](int chunk) {
       source.await_full();
       job.for_each_tap_group(chunk, [&](int group) {
@@ -250,6 +253,8 @@ DEVICE void consume(const Params& p, int consumer) {
         if (!RESIDENT) used_weights = {weights.empty()};
         weights.advance();
       });
+      if (!is_in_order) source.await_prior_empty();
+      is_in_order = true;
       used_source = {source.empty()};
       source.advance();
     });

@@ -39,6 +39,11 @@ struct Ring {
   DEVICE void await_full() const { barrier_wait(full(), parity); }
   DEVICE void await_empty() const { barrier_wait(empty(), parity ^ 1); }
 
+  // Until the stage before this one has been handed back.
+  DEVICE void await_prior_empty() const {
+    barrier_wait(stage == 0 ? empty() + 8 * (STAGES - 1) : empty() - 8, parity ^ (stage == 0));
+  }
+
   DEVICE void advance() {
     if (++stage == STAGES) stage = 0, parity ^= 1;
   }
