@@ -65,6 +65,15 @@ pub enum Sizes {
     Varying,
 }
 
+/// Something that the compiler did to a kernel, which no model of its time foresaw.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Flaw {
+    /// What it is.
+    pub text: String,
+    /// Whether another candidate is surely faster, so that it does not even serve as a guess.
+    pub is_grave: bool,
+}
+
 /// A device's kernels, as the registry sees them.
 pub trait Backend: Send + Sync {
     /// A choice of kernel and tiles. Stored in tuning results, so it may come back edited.
@@ -91,8 +100,8 @@ pub trait Backend: Send + Sync {
     /// Makes a plan, or refuses a configuration that cannot run the problem.
     fn build(&self, problem: &Problem, config: &Self::Config, sizes: Sizes) -> Result<Self::Plan>;
 
-    /// Why a plan's code came out worse than it was meant to. The tuner does not time such a plan.
-    fn flaw(&self, _plan: &Self::Plan) -> Option<String> {
+    /// How a plan's code came out worse than it was meant to. The tuner does not time such a plan.
+    fn flaw(&self, _plan: &Self::Plan) -> Option<Flaw> {
         None
     }
 

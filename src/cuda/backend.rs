@@ -12,7 +12,7 @@ use super::launch::{Step, Target};
 use super::modules::Modules;
 use super::program::{Gpu, Launch, Program};
 use super::timer::{Timer, flush_kernel};
-use crate::backend::{Backend, Host, Operands, Sizes};
+use crate::backend::{Backend, Flaw, Host, Operands, Sizes};
 use crate::problem::{Operand, Problem};
 use crate::store::Store;
 use crate::{Result, parallel};
@@ -126,8 +126,11 @@ impl Backend for CudaBackend {
         self.load(problem, program)
     }
 
-    fn flaw(&self, plan: &Plan) -> Option<String> {
-        plan.steps.iter().find_map(|step| step.module.flaw.clone())
+    fn flaw(&self, plan: &Plan) -> Option<Flaw> {
+        plan.steps
+            .iter()
+            .filter_map(|step| step.module.flaw.clone())
+            .max_by_key(|flaw| flaw.is_grave)
     }
 
     unsafe fn run(&self, plan: &Plan, operands: &Operands, host: &dyn Host) -> Result<()> {

@@ -13,6 +13,7 @@ use parking_lot::Mutex;
 use super::compiler::{Compiled, Compiler};
 use super::driver::{self, Context, Current, call};
 use super::program::{Grid, Kernel};
+use crate::backend::Flaw;
 use crate::store::Store;
 use crate::{Error, Result};
 
@@ -32,7 +33,7 @@ pub fn loaded_kernels() -> usize {
 pub(super) struct Module {
     handle: sys::CUmodule,
     pub function: sys::CUfunction,
-    pub flaw: Option<String>,
+    pub flaw: Option<Flaw>,
     is_pinned: AtomicBool,
 }
 

@@ -23,6 +23,8 @@ use crate::{Error, Result, parallel};
 pub const MAX_PLANS: usize = 4096;
 const MAX_LAYERS: usize = 1024;
 const MAX_SEARCHES: usize = 1024;
+/// Each is compiled while the caller waits.
+const SPARE_GUESSES: usize = 3;
 /// How many image sizes of one layer get kernels of their own.
 pub const FIXED_SIZES: usize = 3;
 /// The same for a caller who tunes, and so has chosen speed over the time that a new size takes.
@@ -80,7 +82,7 @@ impl<B: Backend> Explain for Entry<B> {
             "config": self.config,
             "candidate": candidates.iter().position(|config| *config == self.config),
             "candidates": candidates,
-            "flaw": self.backend.flaw(&self.plan),
+            "flaw": self.backend.flaw(&self.plan).map(|flaw| flaw.text),
         })
     }
 }
@@ -265,19 +267,34 @@ impl<B: Backend + 'static> Registry<B> {
     }
 
     fn guess(&self, problem: &Problem, sizes: Sizes, origin: Origin) -> Result<Entry<B>> {
-        let best = self.candidates(problem, sizes).first().cloned();
-        let best = best.ok_or(Error::Inapplicable("there is no candidate"))?;
-        self.build(problem, best, sizes, origin)
+        self.first_sound(problem, &self.candidates(problem, sizes), sizes, origin)
+    }
+
+    /// The first of `configs`, unless the compiler has ruined it and not one of the next few.
+    fn first_sound(
+        &self,
+        problem: &Problem,
+        configs: &[B::Config],
+        sizes: Sizes,
+        origin: Origin,
+    ) -> Result<Entry<B>> {
+        let build = |config: &B::Config| self.build(problem, config.clone(), sizes, origin);
+        let is_sound =
+            |entry: &Entry<B>| !self.backend.flaw(&entry.plan).is_some_and(|flaw| flaw.is_grave);
+        let first = build(configs.first().ok_or(Error::Inapplicable("there is no candidate"))?)?;
+        if is_sound(&first) {
+            return Ok(first);
+        }
+        Ok(configs[1..].iter().take(SPARE_GUESSES).flat_map(build).find(is_sound).unwrap_or(first))
     }
 
     fn shared_guess(&self, problem: &Problem) -> Result<Entry<B>> {
         let (sizes, origin) = (Sizes::Varying, Origin::Heuristic);
         let bucket = keys::bucket(problem, sizes);
         let leader = self.leaders.update(bucket, |leader| leader.unwrap_or(*problem));
-        let shared = self.candidates(&leader, sizes).first().cloned();
-        match shared.map(|config| self.build(problem, config, sizes, origin)) {
-            None | Some(Err(Error::Inapplicable(_))) => self.guess(problem, sizes, origin),
-            Some(entry) => entry,
+        match self.first_sound(problem, &self.candidates(&leader, sizes), sizes, origin) {
+            Err(Error::Inapplicable(_)) => self.guess(problem, sizes, origin),
+            entry => entry,
         }
     }
 

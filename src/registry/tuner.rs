@@ -45,7 +45,7 @@ pub unsafe fn tune<B: Backend>(backend: &B, call: Call, sizes: Sizes) -> Result<
     for (index, (config, plan)) in configs.iter().zip(plans).enumerate() {
         let timed = plan.and_then(|plan| match backend.flaw(&plan) {
             // The first is what an untuned call runs, so it is always the time to beat.
-            Some(flaw) if index > 0 => Err(Error::Compile(flaw)),
+            Some(flaw) if index > 0 => Err(Error::Compile(flaw.text)),
             _ => Ok(Timed { index, config: config.clone(), time: time(&plan)?, plan }),
         });
         match timed {

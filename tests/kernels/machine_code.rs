@@ -94,7 +94,10 @@ fn fault(compiled: &Compiled, threads: usize) -> Option<String> {
     ];
     let first = faults.into_iter().find(|&(found, _)| found).map(|(_, fault)| fault);
     let is_warning = |line: &&str| line.contains("ptxas warn") || line.contains("Performance Loss");
-    compiled.flaw().or(first.or(log.lines().find(is_warning)).map(str::to_owned))
+    compiled
+        .flaw()
+        .map(|flaw| flaw.text)
+        .or(first.or(log.lines().find(is_warning)).map(str::to_owned))
 }
 
 fn disassemble(cubin: &Path) -> Outcome {

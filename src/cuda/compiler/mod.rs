@@ -98,7 +98,7 @@ impl Compiler {
             "compiled {name} for {architecture} in {:.2?}: {} registers{}",
             began.elapsed(),
             compiled.registers(),
-            compiled.flaw().map_or(String::new(), |flaw| format!(", {flaw}")),
+            compiled.flaw().map_or(String::new(), |flaw| format!(", {}", flaw.text)),
         );
         Ok(compiled)
     }
@@ -240,8 +240,10 @@ mod tests {
             ),
         };
         assert_eq!((log(0, "").registers(), log(0, "").flaw()), (168, None));
-        assert_eq!(log(36, "").flaw().unwrap(), "spills 36 bytes");
-        assert_eq!(log(0, "ptxas info: (C7510) ").flaw().unwrap(), "ptxas info: (C7510)");
+        let flaw = |spills, note| log(spills, note).flaw().map(|it| (it.text, it.is_grave));
+        assert_eq!(flaw(36, ""), Some(("spills 36 bytes".into(), false)));
+        assert_eq!(flaw(3464, ""), Some(("spills 3464 bytes".into(), true)));
+        assert_eq!(flaw(0, "ptxas info: (C7510) "), Some(("ptxas info: (C7510)".into(), true)));
         assert_eq!(Compiled::decode(&log(0, "").encode()), Some(log(0, "")));
     }
 }

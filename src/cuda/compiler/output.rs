@@ -1,11 +1,15 @@
 //! What the compiler gives back.
 
+use crate::backend::Flaw;
+
 /// Notes of `ptxas` that it has made asynchronous matrix instructions wait for one another.
 const SERIALISED_WGMMA: [&str; 3] = ["C7509", "C7510", "instructions are serialized"];
 
 /// A few spilled addresses are read once a stage. The float32 product that fits two blocks that way
 /// is up to 9% faster than the one that spills nothing.
 const HARMLESS_SPILL_BYTES: usize = 32;
+/// Kernels that spill more took 2 to 10 times as long as their models said.
+const TOLERABLE_SPILL_BYTES: usize = 160;
 
 /// A kernel's machine code.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -28,12 +32,15 @@ impl Compiled {
     }
 
     /// Why the code is slower than its source promises, if it is.
-    pub fn flaw(&self) -> Option<String> {
+    pub fn flaw(&self) -> Option<Flaw> {
         let is_note = |line: &&str| SERIALISED_WGMMA.iter().any(|note| line.contains(note));
         match (self.log.lines().find(is_note), self.spill_bytes()) {
-            (Some(note), _) => Some(note.trim().into()),
+            (Some(note), _) => Some(Flaw { text: note.trim().into(), is_grave: true }),
             (None, 0..=HARMLESS_SPILL_BYTES) => None,
-            (None, bytes) => Some(format!("spills {bytes} bytes")),
+            (None, bytes) => Some(Flaw {
+                text: format!("spills {bytes} bytes"),
+                is_grave: bytes > TOLERABLE_SPILL_BYTES,
+            }),
         }
     }
 

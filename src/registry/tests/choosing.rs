@@ -58,6 +58,20 @@ fn the_first_candidate_is_timed_even_if_it_spills() {
 }
 
 #[test]
+fn a_guess_passes_over_ruined_kernels_unless_all_are() {
+    for (ruined, expected) in [(0, 0), (1, 1), (3, 3), (4, 0)] {
+        let process = Process::new(None);
+        for (index, candidate) in process.device().candidates.iter_mut().enumerate() {
+            (candidate.spills, candidate.is_ruined) = (true, index < ruined);
+        }
+        // The later sizes share a guess.
+        for size in 8..10 + FIXED_SIZES {
+            assert_eq!(process.run(image(4, size)), expected);
+        }
+    }
+}
+
+#[test]
 fn if_no_candidate_runs_the_call_fails_and_the_next_works() {
     let process = Process::new(None);
     process.device().candidates.iter_mut().for_each(|candidate| candidate.is_broken = true);

@@ -7,7 +7,7 @@ use std::time::Duration;
 use parking_lot::{Mutex, MutexGuard};
 use serde::{Deserialize, Serialize};
 
-use crate::backend::{Backend, Host, Operands, Sizes, StdHost};
+use crate::backend::{Backend, Flaw, Host, Operands, Sizes, StdHost};
 use crate::error::require;
 use crate::problem::Problem;
 use crate::registry::Call;
@@ -29,6 +29,7 @@ pub struct Candidate {
     pub disturbance: u64,
     pub workspace_bytes: usize,
     pub spills: bool,
+    pub is_ruined: bool,
     pub is_broken: bool,
     /// A batch that it refuses.
     pub refuses: Option<usize>,
@@ -74,8 +75,9 @@ impl Backend for StandIn {
         Ok((config.index, sizes))
     }
 
-    fn flaw(&self, plan: &Self::Plan) -> Option<String> {
-        self.0.lock().candidates[plan.0].spills.then(|| "spills".into())
+    fn flaw(&self, plan: &Self::Plan) -> Option<Flaw> {
+        let Candidate { spills, is_ruined, .. } = self.0.lock().candidates[plan.0];
+        (spills || is_ruined).then(|| Flaw { text: "spills".into(), is_grave: is_ruined })
     }
 
     unsafe fn run(&self, plan: &Self::Plan, _: &Operands, _: &dyn Host) -> Result<()> {

@@ -67,7 +67,7 @@ pub fn time() -> Outcome<()> {
             // SAFETY: the memory spans each of the problem's tensors.
             Ok(unsafe { backend.time(&plan, &memory.operands, &memory) }?)
         })?;
-        let flaw = backend.flaw(&plan).unwrap_or_default();
+        let flaw = backend.flaw(&plan).map(|flaw| flaw.text).unwrap_or_default();
         println!("{}: {:.1} us {flaw}", trial.label, time.as_secs_f64() * 1e6);
         Ok(String::new())
     })
