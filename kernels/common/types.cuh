@@ -75,5 +75,6 @@ enum class Pass { forward, input_grad, weight_grad };
 enum class Sharing { rows, pixels, turns };
 
 // What a factor of Hopper's product is: a matrix, a convolution's windows by their taps and
-// channels, its input channels by the filters' taps, or a batch's channels by all their pixels.
+// channels, its input channels by the filters' listed taps, or a batch's channels by all their
+// pixels.
 enum class Form { matrix, windows, filters, images };

@@ -60,13 +60,7 @@ class Gather {
         units[pixel] = to_factors(unit_of(loaded, pixel));
       // Lanes are VECTOR units apart, so each starts on another unit, to spread over the banks.
       const int turn = run * VECTOR / 8 % VECTOR;
-#pragma unroll
-      for (int bit = 1; bit < VECTOR; bit *= 2) {
-#pragma unroll
-        for (int i = 0; i < VECTOR; ++i) {
-          if (!(i & bit)) swap_if(turn & bit, units[i], units[i + bit]);
-        }
-      }
+      permute(units, turn);
 #pragma unroll
       for (int i = 0; i < VECTOR; ++i) tile[group * pitch + run * VECTOR + (i ^ turn)] = units[i];
     });
@@ -75,15 +69,19 @@ class Gather {
   // Stores `[pixel / 4][channel]` units of four TF32 pixels, with `pitch` units for each four.
   DEVICE void stash_by_pixels(Unit* tile, int pitch) const {
     for_each_item([&](int group, int run, const Words(&loaded)[LOADS]) {
-      const int first = run * VECTOR;
+      Vector<u32, VECTOR> channels[UNIT_ELEMENTS];
+#pragma unroll
+      for (int i = 0; i < UNIT_ELEMENTS * VECTOR; ++i) {
+        channels[i / VECTOR].at[i % VECTOR] =
+            round_to_tf32(word_of(loaded, i / VECTOR, i % VECTOR));
+      }
+      // Lanes along the channels are half the banks apart, so each pair starts on another channel.
+      const int turn = View::lines_adjoin ? threads_.line(0) / 2 : 0, first = run * VECTOR;
+      permute(channels, turn);
 #pragma unroll
       for (int i = 0; i < UNIT_ELEMENTS; ++i) {
-        Vector<u32, VECTOR> pixels;
-#pragma unroll
-        for (int pixel = 0; pixel < VECTOR; ++pixel) {
-          pixels.at[pixel] = round_to_tf32(word_of(loaded, i, pixel));
-        }
-        store(&tile[first / 4 * pitch + group * UNIT_ELEMENTS + i].at[first % 4], pixels);
+        Unit& unit = tile[first / 4 * pitch + group * UNIT_ELEMENTS + (i ^ turn)];
+        store(&unit.at[first % 4], channels[i]);
       }
     });
   }
@@ -128,9 +126,22 @@ class Gather {
     return unit;
   }
 
-  static DEVICE void swap_if(bool swaps, Unit& a, Unit& b) {
+  // Moves item `i ^ turn` to `i`, with no register indexed at run time.
+  template <class Item, int N>
+  static DEVICE void permute(Item (&items)[N], int turn) {
 #pragma unroll
-    for (int word = 0; word < 4; ++word) {
+    for (int bit = 1; bit < N; bit *= 2) {
+#pragma unroll
+      for (int i = 0; i < N; ++i) {
+        if (!(i & bit)) swap_if(turn & bit, items[i], items[i + bit]);
+      }
+    }
+  }
+
+  template <class Item>
+  static DEVICE void swap_if(bool swaps, Item& a, Item& b) {
+#pragma unroll
+    for (int word = 0; word < int(sizeof(Item) / sizeof(u32)); ++word) {
       const u32 first = a.at[word], second = b.at[word];
       a.at[word] = swaps ? second : first;
       b.at[word] = swaps ? first : second;

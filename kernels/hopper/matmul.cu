@@ -27,24 +27,37 @@ static_assert(STAGES * STAGE_BYTES + CONSUMERS * 4 * STORE_SLOTS * SLOT_BYTES + 
 // `p.maps` has the input, each weight and then, if TMA stores them, the result and saved products.
 constexpr int INPUT_MAP = 0, WEIGHT_MAP = 1, RESULT_MAP = 1 + PRODUCTS;
 
+// A block's next piece of work. It runs every phase of a tile before it moves on.
+struct Job {
+  Index index = blockIdx.x / CLUSTER;
+  int phase = 0;
+
+  DEVICE void advance() {
+    if (PHASES == 1 || ++phase == PHASES) phase = 0, index += gridDim.x / CLUSTER;
+  }
+};
+
 struct Tile {
   Index row, column, split;
+  int phase;
   Index begin, end;  // Of the depth.
 };
 
 // Tiles go down a band of rows before they go across, so that a wave's factors stay in L2.
-DEVICE Tile tile_of(const Params& p, Index job) {
+template <class P>
+DEVICE Tile tile_of(const P& p, const Job& job) {
   const int rank = blockIdx.x % CLUSTER;
-  Index index = take_digit(job, p.tiles);
+  Index split = job.index;
+  Index index = take_digit(split, p.tiles);
   const Index band = index / p.band_tiles;
   index -= band * Index(p.band_tiles);
   const Index height = smaller<Index>(p.band_rows, p.row_tiles - band * p.band_rows);
   Index row = band * p.band_rows + index % height, column = index / height;
   if (SHARES_WEIGHT) row = 2 * row + rank;
   if (SHARES_INPUT) column = 2 * column + rank;
-  const Index begin = job * p.split_depth;
-  return {row * TILE_ROWS, column * TILE_COLUMNS, job, begin,
-          smaller<Index>(begin + p.split_depth, p.depth)};
+  Index begin = split * p.split_depth, end = smaller<Index>(begin + p.split_depth, p.depth);
+  if constexpr (PHASES > 1) begin = p.phase_depths[job.phase], end = p.phase_depths[job.phase + 1];
+  return {row * TILE_ROWS, column * TILE_COLUMNS, split, job.phase, begin, end};
 }
 
 // Memory would idle from the last kernel's last load until this one may start. L2 is coherent, so
@@ -52,7 +65,7 @@ DEVICE Tile tile_of(const Params& p, Index job) {
 // 64 KiB a block delays the loads that are needed first.
 DEVICE void prefetch_weights(const Params& p) {
   constexpr int STEPS = ceil_div(64 << 10, PRODUCTS * WEIGHT_BYTES);
-  const Tile tile = tile_of(p, blockIdx.x / CLUSTER);
+  const Tile tile = tile_of(p, Job{});
   const Index end = smaller<Index>(tile.end, tile.begin + STEPS * TILE_DEPTH);
   for (Index depth = tile.begin; depth < end; depth += TILE_DEPTH) {
 #pragma unroll
@@ -66,7 +79,7 @@ DEVICE void prefetch_weights(const Params& p) {
 
 DEVICE void produce(const Params& p) {
   Ring<STAGES> ring;
-  for (Index job = blockIdx.x / CLUSTER; job < p.jobs; job += gridDim.x / CLUSTER) {
+  for (Job job; job.index < p.jobs; job.advance()) {
     const Tile tile = tile_of(p, job);
     for (Index depth = tile.begin; depth < tile.end; depth += TILE_DEPTH, ring.advance()) {
       const u32 stage = shared_address(shared_memory()) + ring.stage * STAGE_BYTES;
@@ -136,7 +149,7 @@ DEVICE void store_tile(const Params& p, RowStore& out, Sums& sums, const Tile& t
     if (row >= p.rows || tile.column >= p.columns) break;
     const auto put = [&](void* matrix, int map, auto value_of) {
       out.put<TILE_COLUMNS>(static_cast<Stored*>(matrix), p.maps[STORES_BY_TMA ? map : 0], row,
-                            tile.column, value_of);
+                            tile.column, tile.phase, value_of);
     };
 #pragma unroll
     for (int n = 0; n < PRODUCTS; ++n) {
@@ -161,7 +174,7 @@ DEVICE void consume(const Params& p, int warp) {
   Ring<STAGES> ring;
   Turns turns(consumer);
   int owner = 0;
-  for (Index job = blockIdx.x / CLUSTER; job < p.jobs; job += gridDim.x / CLUSTER, owner ^= 1) {
+  for (Job job; job.index < p.jobs; job.advance(), owner ^= 1) {
     const Tile tile = tile_of(p, job);
     const int stages = ceil_div<Index>(tile.end - tile.begin, TILE_DEPTH);
     if (ALTERNATE && owner != consumer) {
@@ -190,7 +203,7 @@ DEVICE void consume(const Params& p, int warp) {
     SWAPPED ? used.settle_after_loads() : used.settle();
     if constexpr (SWAPPED) {
       Stored* matrix = SPLIT ? (Stored*)p.partials + tile.split * p.elements : (Stored*)p.result;
-      store_swapped(p, matrix, sums, tile.row + first_row, tile.column);
+      store_swapped(p, matrix, sums, tile.row + first_row, tile.column, tile.phase);
     } else {
       store_tile(p, out, sums, tile, tile.row + first_row + warp % 4 * 16);
     }

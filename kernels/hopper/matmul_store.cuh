@@ -4,6 +4,7 @@
 // when the result's rows are aligned; otherwise the warp does, STORE_VECTOR values a lane.
 #pragma once
 
+#include "hopper/matmul_phases.cuh"
 #include "hopper/pipeline.cuh"
 #include "ptx/tma.cuh"
 
@@ -21,7 +22,8 @@ class RowStore {
 
   // `value_of(i)` is element `i` of the lane's fragment of 16 by WIDTH values.
   template <int WIDTH, class ValueOf>
-  DEVICE void put(Stored* matrix, const TensorMap& map, Index row, Index column, ValueOf value_of) {
+  DEVICE void put(Stored* matrix, const TensorMap& map, Index row, Index column, int phase,
+                  ValueOf value_of) {
     const int lane = threadIdx.x % 32;
 #pragma unroll
     for (int box = 0; box < WIDTH; box += BOX_COLUMNS) {
@@ -40,7 +42,7 @@ class RowStore {
         if (lane == 0) store_box(map, column + box, row, shared_address(slot), p_.streams_result);
       } else {
         __syncwarp();
-        copy_out(slot, matrix, row, column + box, width);
+        copy_out(slot, matrix, row, column + box, phase, width);
       }
     }
   }
@@ -62,18 +64,21 @@ class RowStore {
     return slots_ + next_ * SLOT_BYTES;
   }
 
-  DEVICE void copy_out(u8* slot, Stored* matrix, Index row, Index column, int width) const {
+  DEVICE void copy_out(u8* slot, Stored* matrix, Index row, Index column, int phase,
+                       int width) const {
     using Run = Vector<Stored, STORE_VECTOR>;
     constexpr int RUNS = BOX_COLUMNS / STORE_VECTOR;
     const int lines = smaller<Index>(16, p_.rows - row);
     width = smaller<Index>(width, p_.columns - column);
-    matrix += row * p_.columns + column;
 #pragma unroll 8
     for (int step = 0; step < 16 * RUNS / 32; ++step) {
       const int run = step * 32 + threadIdx.x % 32;
       const int line = run / RUNS, first = run % RUNS * STORE_VECTOR;
       const Run values = load<Run>(place(slot, line, first));
-      if (line < lines && first < width) store(matrix + line * p_.columns + first, values);
+      const Index own = pixel_of_phase(p_, row + line, phase);
+      if (line < lines && first < width && (PHASES == 1 || own >= 0)) {
+        store(matrix + column + first + own * p_.columns, values);
+      }
     }
   }
 

@@ -45,16 +45,16 @@ DEVICE void multiply_swapped(float (&sums)[BLOCKS][HALF_N], const u8* panels, co
 // Stores `[columns, rows]`, whose rows are even in number.
 template <int BLOCKS, int HALF_N>
 DEVICE void store_swapped(const Params& p, Stored* matrix, const float (&sums)[BLOCKS][HALF_N],
-                          Index row, Index column) {
+                          Index row, Index column, int phase) {
   row += swapped_row();
   column += threadIdx.x % 4 * 2;
 #pragma unroll
   for (int i = 0; i < HALF_N / 2; ++i) {
-    const Index own = column + i / 2 * 8 + i % 2;
+    const Index line = column + i / 2 * 8 + i % 2, own = pixel_of_phase(p, line, phase);
 #pragma unroll
     for (int block = 0; block < BLOCKS; ++block) {
       const float* pair = &sums[block][i / 2 * 4 + i % 2];
-      if (own < p.columns && row + block * 64 < p.rows) {
+      if (line < p.columns && (PHASES == 1 || own >= 0) && row + block * 64 < p.rows) {
         store(matrix + own * p.rows + row + block * 64, narrow<Stored>({pair[0], pair[2]}));
       }
     }

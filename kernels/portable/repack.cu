@@ -1,42 +1,82 @@
-// source[outer, depth], with any strides -> packed[outer, pitch], which TMA can read.
+// source[rows, columns] -> target[rows, columns], each with any strides. A row's index may have
+// several digits, as a pixel of a batch has. Where the target is the larger, it gets zeros.
 //
-// A block moves a square tile through shared memory, so that both sides are coalesced.
+// A block moves a square tile through shared memory, so that both sides are coalesced. On each side
+// a line is what lies together in memory: a part of a column if `rows_adjoin`, or else of a row.
 #include "common/values.cuh"
 #include "ptx/grid.cuh"
 #include "ptx/memory.cuh"
 
-// A lane moves every 32nd element of a line, and a warp every WARPS-th line.
-constexpr int WARPS = THREADS / 32;
-constexpr int STEPS = TILE * TILE / THREADS;
-constexpr int PITCH = TILE + (sizeof(Element) == 2 ? 2 : 1);
+using Source = Params::Source;
+using Target = Params::Target;
 
-DEVICE int line_of(int step) { return step / (TILE / 32) * WARPS + threadIdx.x / 32; }
-DEVICE int place_of(int step) { return step % (TILE / 32) * 32 + threadIdx.x % 32; }
+// An odd number of words, so that a column of the tile meets every bank.
+constexpr int PITCH = TILE + (sizeof(Element) == 2 ? 2 : 1);
+static_assert(TILE * PITCH * sizeof(Element) <= SHARED_BYTES, "the tile must fit");
+
+// A thread's share of a tile: runs of RUN elements, with a warp's lanes along a line.
+template <int RUN>
+struct Share {
+  static constexpr int STEPS = TILE * TILE / THREADS / RUN;
+  static constexpr int LANES = RUN == 1 ? 32 : TILE / RUN, TURNS = TILE / RUN / LANES;
+
+  static DEVICE int line(int step) {
+    return step / TURNS * (THREADS / LANES) + threadIdx.x / LANES;
+  }
+  static DEVICE int place(int step) { return (step % TURNS * LANES + threadIdx.x % LANES) * RUN; }
+};
+
+struct Spot {
+  Index offset;
+  bool exists;
+};
+
+template <class Side>
+DEVICE Spot spot_of(const Side& side, Index first_row, Index first_column, int line, int place) {
+  Index row = first_row + (Side::rows_adjoin ? place : line);
+  const Index column = first_column + (Side::rows_adjoin ? line : place);
+  Spot spot = {column * side.column_stride, row < side.rows && column < side.columns};
+#pragma unroll
+  for (int digit = 3; digit > 0; --digit) {
+    spot.offset += take_digit(row, side.size(digit - 1)) * side.stride(digit);
+  }
+  spot.offset += row * side.stride(0);
+  return spot;
+}
 
 extern "C" __global__ void __launch_bounds__(THREADS)
     KERNEL_NAME(const __grid_constant__ Params p) {
-  await_prior_grid();
+  FOLLOWS_COPY ? follow_own_grid() : await_prior_grid();
   release_next_grid();
 
   auto tile = reinterpret_cast<Element(*)[PITCH]>(shared_memory());
   Index block = blockIdx.x;
-  const Index first_depth = take_digit(block, p.depth_tiles) * TILE, first_outer = block * TILE;
-  Element values[STEPS];
+  const Index first_column = take_digit(block, p.column_tiles) * TILE, first_row = block * TILE;
+
+  using Loads = Share<1>;
+  Element values[Loads::STEPS];
 #pragma unroll
-  for (int step = 0; step < STEPS; ++step) {
-    const Index i = first_outer + (TRANSPOSES ? place_of(step) : line_of(step));
-    const Index k = first_depth + (TRANSPOSES ? line_of(step) : place_of(step));
-    values[step] = i < p.outer && k < p.depth
-                       ? p.source[i * p.source_outer_stride + k * p.source_depth_stride]
-                       : Element{};
-    if (TRANSPOSES) tile[place_of(step)][line_of(step)] = values[step];
+  for (int step = 0; step < Loads::STEPS; ++step) {
+    const Spot spot =
+        spot_of(p.source, first_row, first_column, Loads::line(step), Loads::place(step));
+    values[step] = spot.exists ? p.source.data[spot.offset] : Element{};
   }
-  if (TRANSPOSES) __syncthreads();
 #pragma unroll
-  for (int step = 0; step < STEPS; ++step) {
-    const Index i = first_outer + line_of(step), k = first_depth + place_of(step);
-    if (i < p.outer && k < p.depth) {
-      p.packed[i * p.pitch + k] = TRANSPOSES ? tile[line_of(step)][place_of(step)] : values[step];
-    }
+  for (int step = 0; step < Loads::STEPS; ++step) {
+    const int line = Loads::line(step), place = Loads::place(step);
+    (TRANSPOSES ? tile[place][line] : tile[line][place]) = values[step];
   }
+  __syncthreads();
+
+  using Stores = Share<VECTOR>;
+#pragma unroll
+  for (int step = 0; step < Stores::STEPS; ++step) {
+    const int line = Stores::line(step), place = Stores::place(step);
+    Vector<Element, VECTOR> run;
+#pragma unroll
+    for (int i = 0; i < VECTOR; ++i) run.at[i] = tile[line][place + i];
+    const Spot spot = spot_of(p.target, first_row, first_column, line, place);
+    if (spot.exists) store(p.target.data + spot.offset, run);
+  }
+  if (FOLLOWS_COPY) await_prior_grid();
 }

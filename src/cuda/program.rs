@@ -244,6 +244,13 @@ impl LaunchBuilder {
         self.list("static constexpr DEVICE Index", name, values.iter().map(ToString::to_string), "")
     }
 
+    /// Adds an array of words, for a table that the kernel indexes at run time.
+    pub fn table(&mut self, name: &str, words: &[u32]) -> &mut Self {
+        let bytes: Vec<u8> = words.iter().flat_map(|word| word.to_le_bytes()).collect();
+        self.field("u32", &format!("{name}[{}]", words.len()), &bytes, 4);
+        self
+    }
+
     /// Adds `name(i)`, a list of sizes.
     pub fn size_list(&mut self, name: &str, values: &[usize]) -> &mut Self {
         for (i, &value) in values.iter().enumerate() {

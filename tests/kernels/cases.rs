@@ -14,7 +14,16 @@ const CONVOLUTIONS: &[&str] = &[
     "bf16|tf32 nhwc batch=3 in=64 out=40 size=23x19 filter=3x2 stride=2x3 pad=1x2 dilation=1x2 bias",
     "bf16 nhwc batch=3 in=24 out=64 size=23x19 filter=3x2 pad=2x0 dilation=2x3",
     "f16 nhwc batch=2 in=64 out=24 size=7x9x10 filter=2x3x1 stride=2x2x1 pad=0x1x1",
+    // The same with ragged channels, weights to copy, and phases that have one tap, several or none.
+    "bf16|tf32 nhwc batch=5 in=72 out=136 size=21x20 filter=3 stride=2 pad=1 weight=first|last bias",
+    "bf16|tf32 nhwc batch=9 in=40 out=72 size=20x31 filter=2x1 stride=3x2 pad=3x0 dilation=2x1",
+    "f16 nhwc batch=3 in=48 out=104 size=9x11x12 filter=3x2x4 stride=2x1x2 pad=1x0x1 varying",
+    // Copied for TMA: with channels to pad, planes that are read in place, and weights to reorder.
+    "bf16|tf32 batch=3 in=60 out=72 size=23x19 filter=3x2 pad=1x2 dilation=2x1 weight=first|transposed",
+    "f16|tf32 batch=3 in=64 out=40 size=20x18 filter=3 pad=1",
+    "bf16|tf32 nchw|nhwc batch=3 in=38 out=67|72 size=8x20 stride=2x1",
     // Pointwise.
+    "bf16|tf32 nhwc batch=3 in=72 out=67|80 size=9x7 input=last|shifted bias relu",
     "bf16 nchw|nhwc batch=3 in=72 out=80 size=12x12 bias gelu",
     "tf32 batch=5 in=36 out=70 size=7x7",
     // Strided, with pixels that no tap reaches.
@@ -35,6 +44,7 @@ const CONVOLUTIONS: &[&str] = &[
     "f16 nhwc batch=2 groups=44 size=4x5x6 filter=3 stride=2x1x1 pad=1x2x2 dilation=1x2x2 bias",
     "bf16 batch=40 groups=3 size=16x24 filter=3 pad=1 input=far output=far multiprocessors=1",
     // One and three dimensions.
+    "bf16|tf32 batch=2 in=24 out=40 size=400 filter=2 dilation=164 pad=0|2",
     "bf16 batch=2 in=40 out=48 size=301 filter=3 pad=4 dilation=4 bias gelu_tanh",
     "tf32 batch=2 in=16 out=24 size=5x6x7 filter=3 stride=1x2x1 pad=1",
     // Float32 in thirds: runs of channels, phases that lack taps, patches, and planes in units.
@@ -92,6 +102,8 @@ const LAYER_CONVOLUTIONS: &[&str] = &[
     "bf16 batch=64 in=64 out=256 size=56x56",
     "bf16 batch=64 in=3 out=64 size=224x224 filter=7 stride=2 pad=3",
     "bf16 nchw|nhwc batch=64 groups=192 size=28x28 filter=7 pad=3 bias",
+    "tf32 nhwc batch=64 groups=96 size=112x112 filter=3 stride=2 pad=1",
+    "tf32 nhwc batch=64 in=256 out=512 size=14x14 filter=3 stride=2 pad=1",
     "tf32 batch=128 in=6 out=16 size=14x14 filter=5 bias relu",
 ];
 

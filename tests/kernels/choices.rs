@@ -5,6 +5,7 @@ use std::panic;
 
 use fastrand::Rng;
 use naiad::cuda::families::{self, Config};
+use naiad::problem::Problem;
 use serde_json::Value;
 
 use crate::case::Case;
@@ -79,6 +80,29 @@ pub fn check_copies() -> Outcome<()> {
         }
     }
     if copies > 0 { Ok(()) } else { Err("no unaligned factor was copied".into()) }
+}
+
+/// Copies and splits together stay within the call's tensors and 32 MiB, even where each is large.
+pub fn check_workspace() -> Outcome<()> {
+    let layers = [
+        "batch=4 in=2048 out=256 size=65x65 filter=3 pad=24 dilation=24",
+        "batch=2 in=2560 out=1280 size=8x8 filter=3 pad=1",
+        "batch=2 in=2050 out=2047 size=16x16 filter=3 stride=2 pad=1 weight=transposed",
+        "batch=128 in=1023 out=2050 size=14x14 stride=1|2",
+        "batch=256 in=33 out=250 size=57x57 filter=3 pad=1",
+    ];
+    let words =
+        |layer| format!("{} bf16|tf32 nchw|nhwc {layer} multiprocessors=132", cases::PASSES);
+    for trial in trials::of(layers.iter().flat_map(|layer| Case::expand(&words(layer))).collect()) {
+        let Problem::Conv(conv) = trial.case.problem else { unreachable!("all are convolutions") };
+        let shapes = [conv.input_shape(), conv.weight_shape(), conv.output_shape()];
+        let elements: usize = shapes.iter().map(|shape| shape.iter().product::<usize>()).sum();
+        let taken = trial.program()?.workspace_bytes;
+        if taken > elements * conv.numerics.dtype.bytes() + (32 << 20) {
+            return Err(format!("{} takes {taken} bytes", trial.label));
+        }
+    }
+    Ok(())
 }
 
 /// A complaint, if the cases' best guesses take more than `most` kernels in all.

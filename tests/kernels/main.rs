@@ -12,6 +12,7 @@
 //! | `varying_sizes` | A layer needs few kernels for many image sizes. |
 //! | `row_counts` | Counts the kernels that one product takes over many row counts. |
 //! | `copies` | No 16-bit product of a backward pass makes a transposed copy. |
+//! | `workspace` | No candidate of a large convolution takes more workspace than is promised. |
 //! | `machine_code` | NVRTC compiles each family for sm_80, sm_89, sm_90a and sm_120. Spills of more than 8 registers, serialised `wgmma` and a missing matrix instruction fail. |
 //! | `gpu` | Every candidate of the stand-in's cases, on the GPU. Ignored where there is none. |
 //! | `sanitizers` | Each kernel under `compute-sanitizer`'s memcheck, racecheck and synccheck. Ignored by default. |
@@ -69,6 +70,7 @@ fn main() -> ExitCode {
         check("varying_sizes", choices::check_varying_sizes, true),
         check("row_counts", choices::check_row_counts, true),
         check("copies", choices::check_copies, true),
+        check("workspace", choices::check_workspace, true),
         check("machine_code", machine_code::check, true),
         check("gpu", gpu::check, has_gpu),
         check("sanitizers", gpu::sanitize, false),

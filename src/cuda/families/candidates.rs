@@ -2,13 +2,17 @@
 
 use super::product::Product;
 use super::ranking::MOST_TILES;
+use super::repack::Copies;
 use super::{
     Config, Target, as_product, direct, flat, hopper_matmul, portable, program, size_class, stream,
     thirds,
 };
 use crate::backend::Sizes;
-use crate::cuda::program::{Gpu, Program};
+use crate::cuda::program::Gpu;
 use crate::problem::{ConvPass, ConvProblem, MatmulProblem, Problem};
+
+/// Puts the cycles of `hopper_matmul` on the scale of the flat families'.
+const PRODUCT_SCALE: f64 = 0.9;
 
 /// The configurations worth timing, best guess first. Never empty.
 pub fn candidates(problem: &Problem, sizes: Sizes, gpu: &Gpu) -> Vec<Config> {
@@ -55,25 +59,42 @@ fn best_cycles<T>(ranked: &[(T, f64)]) -> f64 {
 }
 
 fn conv_candidates(conv: &ConvProblem, target: Target) -> Vec<Config> {
-    let direct = direct::candidates(conv, target).into_iter().map(Config::Direct);
+    let (direct, hopper) = (direct::candidates(conv, target), hopper_candidates(conv, target));
+    // The direct kernels' model is too hopeful of channels-last tensors.
+    let has_planes = [conv.input, conv.output].iter().all(|layout| layout.strides[1] != 1);
+    let direct_wins = has_planes && best_cycles(&direct) < best_cycles(&hopper);
+    let is_large = flat::is_best(conv) && !hopper.is_empty();
+    let direct = direct.into_iter().map(|(tiles, _)| Config::Direct(tiles));
+    let hopper = hopper.into_iter().map(|(config, _)| config);
     let general = product_candidates(&Problem::Conv(*conv), target).into_iter();
-    let product = hopper_matmul::conv_candidates(conv, target).into_iter();
-    let product = product.map(|(tiles, cycles)| (Config::HopperMatmul(tiles), cycles));
-    let mut families = [flat::candidates(conv, target), product.collect()];
-    families.sort_by(|a, b| best_cycles(a).total_cmp(&best_cycles(b)));
-    // The two Hopper families take turns, the more promising one first.
-    let hopper =
-        (0..MOST_TILES).flat_map(|i| families.iter().filter_map(move |family| family.get(i)));
-    // The other passes' kernels take longer to compile, so fewer fit in 3 s of tuning.
-    let count = if conv.pass == ConvPass::WeightGrad { MOST_TILES } else { MOST_TILES - 4 };
-    let hopper = hopper.map(|&(config, _)| config).take(count);
-    if flat::is_best(conv) && !families[0].is_empty() {
+    if is_large && direct_wins {
+        direct.take(3).chain(hopper.take(MOST_TILES - 2)).chain(general.take(1)).collect()
+    } else if is_large {
         hopper.chain(direct.take(1)).chain(general.take(1)).collect()
     } else if direct::is_best(conv) {
         direct.chain(hopper.take(4)).chain(general.take(2)).collect()
     } else {
         general.chain(direct.take(3)).chain(hopper.take(4)).collect()
     }
+}
+
+/// The two Hopper families take turns, the more promising one first. One that is far behind gets
+/// one try or, in a large problem, none.
+fn hopper_candidates(conv: &ConvProblem, target: Target) -> Vec<(Config, f64)> {
+    let product = hopper_matmul::conv_candidates(conv, target).into_iter();
+    let product =
+        product.map(|(tiles, cycles)| (Config::HopperMatmul(tiles), PRODUCT_SCALE * cycles));
+    let mut families = [flat::candidates(conv, target), product.collect()];
+    families.sort_by(|a, b| best_cycles(a).total_cmp(&best_cycles(b)));
+    match best_cycles(&families[1]) / best_cycles(&families[0]) {
+        2.0.. if flat::is_best(conv) => families[1].clear(),
+        1.3.. => families[1].truncate(1),
+        _ => {}
+    }
+    let in_turns = (0..MOST_TILES).flat_map(|i| families.iter().filter_map(move |it| it.get(i)));
+    // The other passes' kernels take longer to compile, so fewer fit in 3 s of tuning.
+    let count = if conv.pass == ConvPass::WeightGrad { MOST_TILES } else { MOST_TILES - 4 };
+    in_turns.copied().take(count).collect()
 }
 
 /// The choice for the product's class of rows, which keeps a layer on a few kernels.
@@ -83,7 +104,7 @@ fn matmul_guess(matmul: &MatmulProblem, target: Target) -> Option<Config> {
         return Some(typical);
     }
     let rounded = MatmulProblem { rows: matmul.rows.next_multiple_of(32), ..*matmul };
-    let product = Product::of_matmul(&rounded, &mut Program::default(), target);
+    let product = Product::of_matmul(&rounded, &mut Copies::default());
     Some(thirds::steady_guess(&product, target).map_or(typical, Config::HopperThirds))
 }
 

@@ -115,7 +115,7 @@ pub(super) fn is_best(conv: &ConvProblem) -> bool {
     conv.in_channels * conv.out_channels <= 128 || outs <= 4
 }
 
-pub(super) fn candidates(conv: &ConvProblem, target: Target) -> Vec<Tiles> {
+pub(super) fn candidates(conv: &ConvProblem, target: Target) -> Vec<(Tiles, f64)> {
     if applies(conv) { direct_search::best_tiles(conv, target) } else { Vec::new() }
 }
 

@@ -13,17 +13,17 @@ const L2_RATE: f64 = 28.0;
 const MEMORY_LATENCY: f64 = 900.0;
 const L2_LATENCY: f64 = 400.0;
 
-/// The best block of each of the most promising shapes, best first.
-pub(super) fn best_tiles(conv: &ConvProblem, target: Target) -> Vec<Tiles> {
+/// The best block of each of the most promising shapes with its cycles, best first.
+pub(super) fn best_tiles(conv: &ConvProblem, target: Target) -> Vec<(Tiles, f64)> {
     let tiles = shapes(conv).into_iter().flat_map(|shape| Tile::new(conv, shape, target.sizes));
-    let best_of_shape = tiles.filter_map(|tile| {
+    let best_of_shape = tiles.filter(|tile| !tile.may_spill()).filter_map(|tile| {
         let blocks = blocks(&tile, target).into_iter();
         blocks
             .filter(|block| block.check(&tile, target).is_ok())
             .map(|block| (Tiles { shape: tile.shape, block }, cycles(&tile, &block, target)))
             .min_by(|a, b| a.1.total_cmp(&b.1))
     });
-    cheapest(CANDIDATES, best_of_shape)
+    cheapest(CANDIDATES, best_of_shape.map(|best| (best, best.1)))
 }
 
 fn divisors(number: usize, most: usize) -> impl Iterator<Item = usize> + Clone {

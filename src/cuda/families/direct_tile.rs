@@ -14,6 +14,8 @@ pub const LONGEST_SIDE: usize = 16;
 pub const MOST_PRODUCTS: usize = 1600;
 const MOST_WINDOW_ELEMENTS: usize = 512;
 const MOST_REGISTERS: usize = 232;
+/// Some of those values are dead before the last is loaded.
+const MOST_HELD_AT_ONCE: usize = 280;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Shape {
@@ -235,6 +237,12 @@ impl<'a> Tile<'a> {
             rows => rows * self.step_weights() / self.step_rows() / self.shape.ins,
         };
         common + self.window_words + next_window + kept_weights
+    }
+
+    /// The compiler may instead load all of a weight gradient's window first, and then spill it.
+    pub fn may_spill(&self) -> bool {
+        let held = self.window_words + self.elements() + self.step_weights();
+        self.conv.pass == ConvPass::WeightGrad && held > MOST_HELD_AT_ONCE
     }
 
     pub fn fits_a_thread(&self, slices: usize) -> bool {

@@ -18,12 +18,14 @@ pub struct Epilogue {
     has_bias: bool,
     has_up_bias: bool,
     saves_products: bool,
-    result: Operand,
+    result: Buffer,
     /// Of the result, which is dense.
     pub elements: usize,
     channels: usize,
     channel_stride: usize,
-    /// The most that the call's workspace may take.
+    /// The size of the call's tensors.
+    pub tensor_bytes: usize,
+    /// The most workspace that is left to take.
     pub workspace_limit: usize,
 }
 
@@ -31,6 +33,7 @@ impl Epilogue {
     pub fn of_matmul(matmul: &MatmulProblem) -> Self {
         let elements = matmul.rows * matmul.columns;
         let factors = (matmul.rows + matmul.products() * matmul.columns) * matmul.depth;
+        let tensor_bytes = (elements + factors) * matmul.numerics.dtype.bytes();
         Self {
             numerics: matmul.numerics,
             activation: matmul.activation,
@@ -38,17 +41,19 @@ impl Epilogue {
             has_bias: matmul.has_bias,
             has_up_bias: matmul.has_up_bias,
             saves_products: matmul.saves_products,
-            result: Operand::Output,
+            result: Operand::Output.into(),
             elements,
             channels: matmul.columns,
             channel_stride: 1,
-            workspace_limit: workspace_limit(matmul.numerics, elements + factors),
+            tensor_bytes,
+            workspace_limit: tensor_bytes + SPARE_WORKSPACE_BYTES,
         }
     }
 
     pub fn of_conv(conv: &ConvProblem) -> Self {
         let shapes = [conv.input_shape(), conv.weight_shape(), conv.output_shape()];
-        let tensors = shapes.iter().map(|shape| shape.iter().product::<usize>()).sum();
+        let elements: usize = shapes.iter().map(|shape| shape.iter().product::<usize>()).sum();
+        let tensor_bytes = elements * conv.numerics.dtype.bytes();
         let forward = conv.pass == ConvPass::Forward;
         Self {
             numerics: conv.numerics,
@@ -57,12 +62,23 @@ impl Epilogue {
             has_bias: conv.has_bias,
             has_up_bias: false,
             saves_products: false,
-            result: conv.result(),
+            result: conv.result().into(),
             elements: conv.span(conv.result()),
             channels: if forward { conv.groups * conv.out_channels } else { 1 },
             channel_stride: conv.output.strides[1].max(1),
-            workspace_limit: workspace_limit(conv.numerics, tensors),
+            tensor_bytes,
+            workspace_limit: tensor_bytes + SPARE_WORKSPACE_BYTES,
         }
+    }
+
+    /// With the result in another buffer, from which a copy will take it.
+    pub fn diverted(&self, result: Buffer, elements: usize) -> Self {
+        Self { result, elements, ..*self }
+    }
+
+    /// With `bytes` of the workspace taken.
+    pub fn beside(&self, bytes: usize) -> Self {
+        Self { workspace_limit: self.workspace_limit.saturating_sub(bytes), ..*self }
     }
 
     /// Whether the sums are only rounded.
@@ -72,9 +88,9 @@ impl Epilogue {
     }
 
     /// The result, and then the products that are saved.
-    pub fn results(&self) -> impl Iterator<Item = Operand> {
+    pub fn results(&self) -> impl Iterator<Item = Buffer> {
         let saved = usize::from(self.saves_products) * (1 + usize::from(self.gated));
-        [self.result, Operand::PreActivation, Operand::Up].into_iter().take(1 + saved)
+        [self.result, Operand::PreActivation.into(), Operand::Up.into()].into_iter().take(1 + saved)
     }
 
     /// The sums of one split.
@@ -91,11 +107,6 @@ impl Epilogue {
         self.elements * self.numerics.dtype.bytes()
     }
 
-    /// The size of the call's tensors.
-    pub fn tensor_bytes(&self) -> usize {
-        self.workspace_limit - SPARE_WORKSPACE_BYTES
-    }
-
     /// The most splits whose sums fit the workspace.
     pub fn most_splits(&self) -> usize {
         (self.workspace_limit / (self.sums() * self.sum_bytes())).max(1)
@@ -106,6 +117,11 @@ impl Epilogue {
         require(splits <= self.most_splits(), "the splits take too much workspace")?;
         let bytes = splits * self.sums() * self.sum_bytes();
         Ok((splits > 1).then(|| Partials { buffer: program.reserve(bytes), splits }))
+    }
+
+    /// Where a kernel leaves its sums.
+    pub fn sums_at(&self, partials: Option<Partials>) -> Buffer {
+        partials.map_or(self.result, |partials| partials.buffer)
     }
 
     /// Gives a kernel what the epilogue reads. With `partials` it leaves raw sums there instead.
@@ -123,7 +139,7 @@ impl Epilogue {
             .pointer("up_bias", "const Element", Operand::UpBias)
             .pointer("pre_activation", "Element", Operand::PreActivation)
             .pointer("up", "Element", Operand::Up)
-            .pointer("partials", sum, partials.map_or(self.result.into(), |parts| parts.buffer))
+            .pointer("partials", sum, self.sums_at(partials))
             .value("elements", self.elements);
     }
 
@@ -168,10 +184,6 @@ pub const MOST_UNSLICED_SPLITS: usize = 16;
 /// How many rows of a block share the parts of one sum, in `common/split_sums.cuh`.
 pub fn slices(splits: usize) -> usize {
     if splits > MOST_UNSLICED_SPLITS { 8 } else { 1 }
-}
-
-fn workspace_limit(numerics: Numerics, tensor_elements: usize) -> usize {
-    tensor_elements * numerics.dtype.bytes() + SPARE_WORKSPACE_BYTES
 }
 
 /// A sum of `steps` steps, cut into nearly equal runs, none of them empty.

@@ -12,7 +12,7 @@ use crate::problem::{DType, Numerics};
 pub const WARPGROUP: usize = 128;
 pub const BARRIER_BYTES: usize = 512;
 pub const MOST_STAGES: usize = 24;
-const L2_BYTES: usize = 50 << 20;
+pub const L2_BYTES: usize = 50 << 20;
 
 /// The cycles for one multiprocessor to draw `bytes` from L2, while the others do too.
 pub fn l2_cycles(bytes: f64) -> f64 {
@@ -31,7 +31,7 @@ pub fn adding_cycles(splits: usize, sums: usize) -> f64 {
 
 /// Whether L2 should drop the result first: it does not fit, and is most of the call's traffic.
 pub fn streams_result(epilogue: &Epilogue) -> bool {
-    epilogue.result_bytes() > L2_BYTES.max(epilogue.tensor_bytes() * 2 / 3)
+    epilogue.result_bytes() > L2_BYTES.max(epilogue.tensor_bytes * 2 / 3)
 }
 
 pub fn applies(numerics: Numerics, target: Target) -> bool {

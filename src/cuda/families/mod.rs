@@ -7,6 +7,7 @@ mod direct_search;
 mod direct_tile;
 mod epilogue;
 mod epilogue_grad;
+mod factor;
 mod flat;
 mod hopper;
 mod hopper_matmul;
@@ -23,6 +24,7 @@ use serde::{Deserialize, Serialize};
 pub use self::candidates::candidates;
 use self::product::Product;
 use self::ranking::{cheapest, varied};
+use self::repack::Copies;
 use super::program::{Gpu, LaunchBuilder, Program};
 use crate::backend::Sizes;
 use crate::problem::{DType, Numerics, Problem};
@@ -38,7 +40,8 @@ pub enum Config {
     Direct(direct::Tiles),
     /// Products with few rows, which read the weights once.
     Stream(stream::Tiles),
-    /// Products by TMA and `wgmma`, and the convolutions that are products.
+    /// Products by TMA and `wgmma`, and the convolutions that are products or, after
+    /// copies, become one.
     HopperMatmul(hopper_matmul::Tiles),
     /// A convolution's forward pass or data gradient, by `wgmma` over flat pixels.
     HopperConv(flat::conv::Tiles),
@@ -56,11 +59,11 @@ pub fn program(problem: &Problem, config: &Config, sizes: Sizes, gpu: &Gpu) -> R
     match (problem, config) {
         (_, Config::Portable(tiles)) => {
             let (copies, product) = as_product(problem, None, target)?;
-            portable::program(copies, &product, tiles, target)
+            portable::program(copies.begin(target), &product, tiles, target)
         }
         (_, Config::HopperThirds(tiles)) => {
             let (copies, product) = as_product(problem, Some(thirds::STAGE_DEPTH), target)?;
-            thirds::program(copies, &product, tiles, target)
+            thirds::program(copies.begin(target), &product, tiles, target)
         }
         (Problem::Conv(conv), Config::Direct(tiles)) => direct::program(conv, tiles, target),
         (Problem::Matmul(matmul), Config::Stream(tiles)) => stream::program(matmul, tiles, target),
@@ -68,7 +71,7 @@ pub fn program(problem: &Problem, config: &Config, sizes: Sizes, gpu: &Gpu) -> R
             hopper_matmul::program(&hopper_matmul::Product::of_matmul(matmul), tiles, target)
         }
         (Problem::Conv(conv), Config::HopperMatmul(tiles)) => {
-            let product = hopper_matmul::Product::of_conv(conv)
+            let product = hopper_matmul::Product::of_conv(conv, sizes)
                 .ok_or(Error::Inapplicable("the tensors make no product"))?;
             hopper_matmul::program(&product, tiles, target)
         }
@@ -90,11 +93,11 @@ fn as_product(
     problem: &Problem,
     stage_depth: Option<usize>,
     target: Target,
-) -> Result<(Program, Product)> {
-    let mut copies = Program::default();
+) -> Result<(Copies, Product)> {
+    let mut copies = Copies::default();
     let product = match problem {
         Problem::Conv(conv) => Product::of_conv(conv, stage_depth, target),
-        Problem::Matmul(matmul) => Product::of_matmul(matmul, &mut copies, target),
+        Problem::Matmul(matmul) => Product::of_matmul(matmul, &mut copies),
         Problem::EpilogueGrad(_) => return Err(Error::Inapplicable("it is no product")),
     };
     Ok((copies, product))

@@ -2,9 +2,10 @@
 
 use super::conv_product::{Windows, largest_offset};
 use super::epilogue::Epilogue;
-use super::repack::Factor;
+use super::factor::Factor;
+use super::repack::Copies;
 use super::{Target, unit_elements};
-use crate::cuda::program::{LaunchBuilder, Program};
+use crate::cuda::program::LaunchBuilder;
 use crate::problem::{ConvPass, MatmulProblem, Numerics};
 
 /// A problem as `slices` products of `[rows, depth]` by `[columns, depth]`.
@@ -48,13 +49,13 @@ impl Access {
 }
 
 impl Product {
-    /// A gate's two weights must step alike along the depth. If they do not, appends a copy.
-    pub fn of_matmul(matmul: &MatmulProblem, program: &mut Program, target: Target) -> Self {
+    /// A gate's two weights must step alike along the depth. If they do not, adds a copy.
+    pub fn of_matmul(matmul: &MatmulProblem, copies: &mut Copies) -> Self {
         let [input, mut weight, mut up_weight] = Factor::of(matmul);
         if weight.layout.depth_stride != up_weight.layout.depth_stride {
             for factor in [&mut weight, &mut up_weight] {
                 if factor.layout.depth_stride != 1 {
-                    *factor = factor.repacked(program, target);
+                    *factor = copies.align(factor);
                 }
             }
         }

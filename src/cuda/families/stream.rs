@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::epilogue::Epilogue;
-use super::repack::Factor;
+use super::factor::Factor;
 use super::{Target, uses_tensor_cores};
 use crate::Result;
 use crate::cuda::program::{Grid, Program};

@@ -123,7 +123,7 @@ impl<'a> Schedule<'a> {
         // Only one launch more than the portable family, whose model leaves its own out.
         2500.0
             + 1.2 * packing
-            + slowest([busiest, memory_cycles(product.epilogue.tensor_bytes())])
+            + slowest([busiest, memory_cycles(product.epilogue.tensor_bytes)])
             + hopper::adding_cycles(split.count, product.epilogue.sums())
     }
 }

@@ -1,21 +1,21 @@
 //! Ranks the tiles of [`conv`](super::conv) by a model of their time.
 
 use super::conv::{Schedule, Sharing, Tiles, flatten};
-use super::foldings::foldings;
+use super::foldings::{foldings, promising};
 use super::gather::{Gather, Scatter};
 use super::{Flat, Folding};
 use crate::backend::Sizes;
 use crate::cuda::families::epilogue::{Split, fewest_splits};
 use crate::cuda::families::hopper::{self, l2_cycles, memory_cycles, slowest};
 use crate::cuda::families::{Target, UNIT_BYTES, cheapest, varied};
-use crate::problem::{ConvProblem, Operand};
+use crate::problem::{ConvPass, ConvProblem, Operand};
 
 pub(super) fn ranked(conv: &ConvProblem, target: Target) -> Vec<(Tiles, f64)> {
     let flats = foldings(conv, target.sizes)
         .into_iter()
         .filter_map(|folding| flatten(conv, &folding, 1, target).ok());
-    let flats = cheapest(10, flats.map(|flat| (flat.folding, effort(&flat))));
-    let costed = flats.iter().flat_map(|folding| costed_tiles(conv, folding, target));
+    let flats = promising(flats, 10, effort);
+    let costed = flats.iter().flat_map(|flat| costed_tiles(conv, &flat.folding, target));
     varied(costed.collect(), |a, b| {
         [
             a.folding == b.folding,
@@ -147,7 +147,10 @@ fn cycles(schedule: &Schedule, target: Target) -> f64 {
     let loads = l2_cycles(1.8 * source_bytes + 0.69 * streamed);
     let (latency, filling) = match tiles.teams {
         0 => (0.0, source_bytes / 128.0),
-        _ => (1100.0 + 1.4 * gather.issue_cycles() + gather.wavefronts(), gather.wavefronts()),
+        _ => (
+            gather.wait_cycles() + 1.4 * gather.issue_cycles() + gather.wavefronts(),
+            gather.wavefronts(),
+        ),
     };
     let gathering = latency * if tiles.teams == 2 { 0.59 } else { 1.0 };
     let shared =
@@ -166,9 +169,18 @@ fn cycles(schedule: &Schedule, target: Target) -> f64 {
     let bytes =
         (conv.span(Operand::Input) + conv.span(Operand::Output)) * conv.numerics.dtype.bytes();
     let packing = schedule.packed.map_or(0.0, |packed| packed.cycles(flat, target))
-        + schedule.weights.total_units(flat) as f64 / 190.0;
+        + schedule.weights.cycles(flat);
     6500.0
-        + slowest([busiest + 0.52 * latency, 1.1 * memory_cycles(bytes)])
+        + slowest([busiest + 0.52 * latency, 1.1 * memory_cycles(bytes + refilled_bytes(conv))])
         + packing
         + hopper::adding_cycles(split.count, conv.span(conv.result()))
+}
+
+/// Planes that start inside a sector are stored in parts of sectors, which memory has to complete.
+fn refilled_bytes(conv: &ConvProblem) -> usize {
+    let result = if conv.pass == ConvPass::Forward { conv.output } else { conv.input };
+    let [bytes, plane] =
+        [conv.span(conv.result()), result.strides[1]].map(|n| n * conv.numerics.dtype.bytes());
+    let straddles = result.strides[1] > 1 && !plane.is_multiple_of(UNIT_BYTES);
+    if straddles && bytes > hopper::L2_BYTES { bytes } else { 0 }
 }

@@ -2,6 +2,7 @@
 
 use super::{Flat, Folding, Mixing};
 use crate::backend::Sizes;
+use crate::cuda::families::cheapest;
 use crate::problem::{ConvPass, ConvProblem};
 
 /// Every folding that gives a different flat form and has a reason to be faster.
@@ -27,6 +28,23 @@ pub fn foldings(conv: &ConvProblem, sizes: Sizes) -> Vec<Folding> {
             .is_ok_and(|flat| is_distinct(&flat))
     });
     all
+}
+
+/// The `count` forms of least `effort`, and the least of each other way to unroll. Unrolling saves
+/// padding but may leave no good tile, which `effort` cannot see.
+pub fn promising(
+    flats: impl Iterator<Item = Flat>,
+    count: usize,
+    effort: fn(&Flat) -> f64,
+) -> Vec<Flat> {
+    let mut chosen: Vec<Flat> = Vec::new();
+    for flat in cheapest(usize::MAX, flats.map(|flat| (flat, effort(&flat)))) {
+        let is_new = chosen.iter().all(|other| other.folding.unrolled != flat.folding.unrolled);
+        if chosen.len() < count || is_new {
+            chosen.push(flat);
+        }
+    }
+    chosen
 }
 
 fn mixings() -> impl Iterator<Item = [Mixing; 2]> {

@@ -45,6 +45,11 @@ impl Gather {
         (self.pixels - offset).next_multiple_of(8) + offset
     }
 
+    /// Roughly the cycles that a thread waits for its loads. Very many of the narrowest take longer.
+    pub fn wait_cycles(&self) -> f64 {
+        if self.view.access_bytes() == 2 && self.loads() > 80 { 1500.0 } else { 1100.0 }
+    }
+
     /// Roughly the cycles that each thread takes to issue its part.
     pub fn issue_cycles(&self) -> f64 {
         let edges = if self.view.mixes() { 1.9 } else { 0.0 };

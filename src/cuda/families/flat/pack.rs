@@ -3,7 +3,7 @@
 use super::Flat;
 use super::gather::Gather;
 use super::view::View;
-use crate::cuda::families::hopper::{memory_cycles, slowest};
+use crate::cuda::families::hopper::{L2_BYTES, memory_cycles, slowest};
 use crate::cuda::families::{Target, UNIT_BYTES};
 use crate::cuda::program::{Buffer, Grid, Program};
 use crate::problem::{ConvPass, Operand};
@@ -24,6 +24,13 @@ impl WeightTiles {
     pub fn total_units(&self, flat: &Flat) -> usize {
         let slices = flat.groups() * flat.target.outer_phases() * self.row_tiles;
         slices * self.chunks * flat.taps() * self.units * self.rows
+    }
+
+    /// Roughly the cycles that packing adds. What L2 cannot keep goes to memory, and is read back.
+    pub fn cycles(&self, flat: &Flat) -> f64 {
+        let units = self.total_units(flat);
+        let evicted = (units * UNIT_BYTES).saturating_sub(L2_BYTES / 3);
+        units as f64 / 190.0 + 2.0 * memory_cycles(evicted)
     }
 
     /// Appends `hopper/pack_weights.cu`.

@@ -69,7 +69,7 @@ impl View {
     pub fn vectorize(&mut self, most: usize, sizes: Sizes) -> usize {
         let (width, stride) = (self.axes[2], self.layout.strides[4]);
         let phases = self.run / self.adjacent_channels();
-        let whole_pixels = self.adjacent == self.run && phases == width.count;
+        let whole_pixels = self.adjacent == self.run;
         if sizes == Sizes::Fixed && (width.span, stride) == (2, 1) {
             let widest = self.widest_access([width.size]);
             (self.widens, self.vector) = (widest > 1, (widest / 2).clamp(1, most));
@@ -77,7 +77,10 @@ impl View {
         if sizes == Sizes::Varying || !whole_pixels || width.step * stride != self.adjacent {
             return 0;
         }
-        self.vector = (self.widest_access([width.size * stride]) / self.adjacent).clamp(1, most);
+        // Phases that are read apart, such as the taps of a wide dilation, must each be aligned.
+        let phase_step = if phases == width.count { 0 } else { width.phase_step };
+        let widest = self.widest_access([width.size * stride, phase_step * stride]);
+        self.vector = (widest / self.adjacent).clamp(1, most);
         let lead = (width.origin / width.step as isize).rem_euclid(self.vector as isize);
         self.axes[2].origin -= lead * width.step as isize;
         lead as usize

@@ -84,8 +84,10 @@ impl<'a> Schedule<'a> {
             Gather::new(&flat.source, source_groups, source_pixels, WARPGROUP),
             Gather::new(&flat.target, tiles.width / unit, tiles.pixels, WARPGROUP),
         ];
-        let gathered =
-            if tiles.teams == 0 { 0 } else { gathers.iter().map(Gather::registers).sum() };
+        // Channels-last TF32 is stored one channel at a time, each through an address of its own.
+        let addresses = if conv.numerics.tf32 && flat.target.lines_adjoin() { 12 } else { 0 };
+        let loaded: usize = gathers.iter().map(Gather::registers).sum();
+        let gathered = if tiles.teams == 0 { 0 } else { loaded + addresses };
         let held = tiles.blocks * (tiles.width / 2 + 8) + 32;
         let registers =
             Registers::divide(tiles.consumers, tiles.teams, tiles.width, held, gathered)?;

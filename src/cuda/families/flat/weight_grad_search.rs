@@ -1,19 +1,19 @@
 //! Ranks the tiles of [`weight_grad`](super::weight_grad) by a model of their time.
 
 use super::Flat;
-use super::foldings::foldings;
+use super::foldings::{foldings, promising};
 use super::gather::Gather;
 use super::weight_grad::{Schedule, Tiles, flatten, slots};
 use crate::backend::Sizes;
 use crate::cuda::families::hopper::{l2_cycles, memory_cycles, slowest};
-use crate::cuda::families::{Target, cheapest, unit_elements, varied};
+use crate::cuda::families::{Target, unit_elements, varied};
 use crate::problem::{ConvProblem, Operand};
 
 pub(super) fn ranked(conv: &ConvProblem, target: Target) -> Vec<(Tiles, f64)> {
     let flats = foldings(conv, target.sizes)
         .into_iter()
         .filter_map(|folding| flatten(conv, &folding, target).ok());
-    let flats = cheapest(8, flats.map(|flat| (flat, effort(&flat))));
+    let flats = promising(flats, 8, effort);
     varied(flats.iter().flat_map(|flat| costed_tiles(flat, target)).collect(), |a, b| {
         [
             a.folding == b.folding,
@@ -88,7 +88,9 @@ fn cycles(schedule: &Schedule, target: Target) -> f64 {
         0 => (0.0, schedule.stage_bytes as f64 / 128.0),
         _ => {
             let wavefronts = gathers[0].wavefronts() + gathers[1].wavefronts();
-            let issue = gathers[0].issue_cycles() + gathers[1].issue_cycles();
+            // Channels-last TF32 is stored one channel at a time.
+            let storing = if conv.numerics.tf32 && flat.target.lines_adjoin() { 1.4 } else { 1.0 };
+            let issue = gathers[0].issue_cycles() + storing * gathers[1].issue_cycles();
             (550.0 + 2.0 * issue + 0.43 * wavefronts, wavefronts)
         }
     };

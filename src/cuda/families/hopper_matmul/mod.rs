@@ -1,7 +1,12 @@
 //! Products by TMA and `wgmma`, on `hopper/matmul.cu`.
 
+mod convolution;
+mod finish_filters;
+mod phases;
 mod product;
 mod search;
+mod weight_grad;
+mod windows;
 
 use serde::{Deserialize, Serialize};
 
@@ -61,7 +66,8 @@ impl Tiles {
     fn split(&self, product: &Product) -> Split {
         let steps = (product.depth * product.numerics.dtype.bytes()).div_ceil(LINE_BYTES);
         let fewest = fewest_splits(product.numerics, product.depth);
-        Split::new(steps, self.splits.max(fewest.min(product.epilogue.most_splits())))
+        let wanted = self.splits.max(fewest.min(product.epilogue.most_splits()));
+        Split::new(steps, if product.phase_count() > 1 { 1 } else { wanted })
     }
 
     /// The TMA boxes of the input, and of each weight. A shared factor needs one for each block.
@@ -79,6 +85,7 @@ impl Tiles {
         let bytes = product.numerics.dtype.bytes();
         self.split(product).count == 1
             && !product.swapped
+            && product.phase_count() == 1
             && (product.columns * bytes).is_multiple_of(UNIT_BYTES)
             && (self.columns * bytes).is_multiple_of(LINE_BYTES)
     }
@@ -112,7 +119,7 @@ pub(super) fn is_best(matmul: &MatmulProblem, target: Target) -> bool {
     let products = matmul.rows * matmul.columns * matmul.depth;
     hopper::applies(matmul.numerics, target)
         && products > 1 << 23
-        && products > 24 * Product::of_matmul(matmul).repacked_bytes()
+        && products > 24 * Product::of_matmul(matmul).copies.bytes()
 }
 
 pub(super) fn candidates(matmul: &MatmulProblem, target: Target) -> Vec<Tiles> {
@@ -127,18 +134,22 @@ pub(super) fn candidates(matmul: &MatmulProblem, target: Target) -> Vec<Tiles> {
 
 /// With their cycles, best first. Empty unless the convolution is a product.
 pub(super) fn conv_candidates(conv: &ConvProblem, target: Target) -> Vec<(Tiles, f64)> {
-    let product = Product::of_conv(conv).filter(|_| hopper::applies(conv.numerics, target));
+    let product = Product::of_conv(conv, target.sizes);
+    let product = product.filter(|_| hopper::applies(conv.numerics, target));
     product.map_or_else(Vec::new, |product| search::ranked(&product, target))
 }
 
 pub(super) fn program(product: &Product, tiles: &Tiles, target: Target) -> Result<Program> {
-    let Product { numerics, epilogue, .. } = *product;
+    let Product { numerics, mut epilogue, .. } = *product;
     hopper::check(numerics, target)?;
     tiles.check(product)?;
     let bytes = numerics.dtype.bytes();
     let split = tiles.split(product);
-    let mut program = Program::default();
+    let mut program = product.copies.begin(target);
     let partials = epilogue.reserve(&mut program, split.count)?;
+    if product.by_taps.is_some() && partials.is_none() {
+        epilogue = epilogue.diverted(program.reserve(epilogue.result_bytes()), epilogue.elements);
+    }
     let largest = (split.count * epilogue.sums()).max(product.depth);
     let mut launch = target.launch(product.name, "hopper/matmul.cu", numerics, largest);
     epilogue.describe(&mut launch, partials);
@@ -151,13 +162,12 @@ pub(super) fn program(product: &Product, tiles: &Tiles, target: Target) -> Resul
         i if product.transposed[i] => product.line(),
         i => outers[i].div_ceil(boxes[i]).next_multiple_of(8),
     };
-    let mut maps: Vec<_> = (0..=product.products)
-        .map(|source| product.map(&mut program, source, box_of(source), target))
-        .collect();
+    let mut maps: Vec<_> =
+        (0..=product.products).map(|source| product.map(source, box_of(source))).collect();
     let stores_by_tma = tiles.stores_by_tma(product);
     if stores_by_tma {
-        maps.extend(epilogue.results().map(|operand| TensorMap {
-            buffer: operand.into(),
+        maps.extend(epilogue.results().map(|buffer| TensorMap {
+            buffer,
             dtype: numerics.dtype,
             rounds_to_tf32: false,
             sizes: vec![product.columns, product.rows],
@@ -223,6 +233,12 @@ pub(super) fn program(product: &Product, tiles: &Tiles, target: Target) -> Resul
         cluster: tiles.cluster(),
         shared_bytes: stages * stage_bytes + slots_bytes(slots) + BARRIER_BYTES,
     }));
-    epilogue.finish(&mut program, partials, target);
+    match product.by_taps {
+        Some(sums) => {
+            program.launches.push(sums.finish(epilogue.sums_at(partials), split.count, target))
+        }
+        None => epilogue.finish(&mut program, partials, target),
+    }
+    product.copies.end(&mut program, target);
     Ok(program)
 }

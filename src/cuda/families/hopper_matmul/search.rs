@@ -1,6 +1,6 @@
 //! Ranks a product's tiles by a model of their time.
 
-use super::product::Product;
+use super::product::{Product, Source};
 use super::{LINE_BYTES, Shared, TILE_ROWS, Tiles};
 use crate::cuda::families::hopper::{self, l2_cycles, memory_cycles, slowest};
 use crate::cuda::families::{Target, varied};
@@ -46,6 +46,28 @@ pub fn ranked(product: &Product, target: Target) -> Vec<(Tiles, f64)> {
     })
 }
 
+/// The cycles for which a factor's stage keeps L2 busy, and TMA's im2col mode.
+struct Load {
+    from_l2: f64,
+    gathering: f64,
+}
+
+fn load(product: &Product, tiles: &Tiles, factor: usize, lines: usize) -> Load {
+    let lines = lines as f64 * if product.has_aligned_lines(factor) { 1.0 } else { 1.4 };
+    let is_shared = tiles.shared == [Shared::Input, Shared::Weight][factor];
+    let (share, gatherers) = match tiles.boxes(product)[factor] {
+        _ if !is_shared => (1.0, 1.0),
+        // Blocks that share an odd number of boxes load unequal parts of them.
+        boxes if boxes > 1 && boxes % 2 == 1 => (0.78, 2.0),
+        _ => (0.69, 2.0),
+    };
+    let each_line = if matches!(product.sources[factor], Source::Windows(_)) { 4.4 } else { 0.0 };
+    Load {
+        from_l2: l2_cycles(share * lines * LINE_BYTES as f64),
+        gathering: lines * each_line / gatherers,
+    }
+}
+
 /// A rough time, from the busiest multiprocessor's products, loads and stores.
 pub fn cycles(product: &Product, tiles: &Tiles, target: Target) -> f64 {
     let split = tiles.split(product);
@@ -53,36 +75,32 @@ pub fn cycles(product: &Product, tiles: &Tiles, target: Target) -> f64 {
     let waves = jobs.div_ceil((target.gpu.multiprocessors / tiles.cluster()).max(1)) as f64;
     let (rows, width) = (tiles.rows.min(product.rows), tiles.columns * product.products);
 
-    let products = 4.0 * tiles.rows.div_ceil(64) as f64 * hopper::wgmma_cycles(width);
-    // Blocks that share an odd number of boxes load unequal parts of them.
-    let shares =
-        tiles.boxes(product).map(|boxes| if boxes > 1 && boxes % 2 == 1 { 0.78 } else { 0.69 });
-    let lines = match tiles.shared {
-        Shared::None => (rows + width) as f64,
-        Shared::Input => rows as f64 * shares[0] + width as f64,
-        Shared::Weight => rows as f64 + width as f64 * shares[1],
-    };
-    let loads = l2_cycles(lines * LINE_BYTES as f64);
+    // A consumer that works alone cannot hide the loads of a swapped factor.
+    let exposed = if product.swapped && tiles.alternate { 24.0 } else { 0.0 };
+    let products = 4.0 * tiles.rows.div_ceil(64) as f64 * (hopper::wgmma_cycles(width) + exposed);
+    let [input, weight] = [(0, rows), (1, width)].map(|(i, lines)| load(product, tiles, i, lines));
+    let (loads, gathering) = (input.from_l2 + weight.from_l2, input.gathering + weight.gathering);
     // Loads that keep up still cost power, and so clock speed.
-    let sum = split.steps as f64 * (products.max(loads).max(140.0) + 0.19 * loads);
+    let sum = split.steps as f64 * (products.max(loads).max(gathering).max(140.0) + 0.19 * loads);
     let bytes = product.numerics.dtype.bytes();
     let stored = match split.count {
         1 if tiles.stores_by_tma(product) => (bytes * tiles.columns) as f64 * 0.017,
         1 => (bytes * tiles.columns) as f64 * 0.084,
         _ => (4 * width) as f64 * 0.049,
     };
-    let stores = 470.0 + rows as f64 * stored;
+    let stores = product.phase_count() as f64 * (470.0 + rows as f64 * stored);
     let busiest = match tiles.alternate {
         true => waves * slowest([sum, stores]) + stores,
         false => waves * (sum + stores),
     };
     // It takes the loads of nearly every multiprocessor to keep memory busy.
     let idle = 0.9 * waves * target.gpu.multiprocessors as f64 / (jobs * tiles.cluster()) as f64;
-    let memory = memory_cycles(product.read_bytes + product.rows * product.columns * bytes)
-        * idle.max(1.0).powf(0.4);
+    let memory = memory_cycles(product.epilogue.tensor_bytes) * idle.max(1.0).powf(0.4);
     let pairing = 260.0 * (tiles.cluster() - 1) as f64;
     6100.0
         + slowest([busiest, memory])
         + pairing
+        + product.copies.cycles(target)
+        + product.by_taps.filter(|_| split.count == 1).map_or(0.0, |sums| sums.unsplit_cycles())
         + hopper::adding_cycles(split.count, product.epilogue.sums())
 }

@@ -1,0 +1,156 @@
+//! A weight gradient as one product over the pixels: the output's gradient by the input's windows.
+//!
+//! A tensor that TMA cannot read is copied first, and the result is put in the weight's order last.
+//! That pays where the channels are many, and unlike the flat form multiplies no padding.
+
+use std::cmp::Reverse;
+
+use super::convolution::{Tensor, windows_of};
+use super::finish_filters::{MOST_TAPS, SumsByTaps};
+use super::product::{Images, Product, Side, Source, is_readable, line_elements};
+use super::windows::Sweep;
+use crate::backend::Sizes;
+use crate::cuda::families::epilogue::{Epilogue, fewest_splits};
+use crate::cuda::families::repack::{Copies, Matrix};
+use crate::cuda::families::{UNIT_BYTES, unit_elements};
+use crate::problem::{Axis, ConvLayout, ConvProblem};
+
+/// Copying an element takes as long as this many products with it.
+const COPY_PRODUCTS: f64 = 560.0;
+
+pub fn product(conv: &ConvProblem, sizes: Sizes) -> Option<Product> {
+    let product = with_gradient_transposed(conv).or_else(|| by_filters(conv, sizes))?;
+    // Copies must not take the room of the sums, or of the splits that keep them accurate.
+    let Product { epilogue, by_taps, .. } = &product;
+    let has_room = epilogue.most_splits() >= fewest_splits(conv.numerics, product.depth)
+        && (by_taps.is_none() || epilogue.result_bytes() + 256 <= epilogue.workspace_limit);
+    (has_room || (product.copies.bytes() == 0 && by_taps.is_none())).then_some(product)
+}
+
+/// The sums are `[filter, tap, channel]`.
+fn by_filters(conv: &ConvProblem, sizes: Sizes) -> Option<Product> {
+    let [input, weight, gradient] = Tensor::all(conv);
+    let numerics = conv.numerics;
+    let mut copies = Copies::default();
+    let [gradient_images, input_images] = images(conv, sizes);
+    let input = match input_images {
+        Some(images) => Side::of_images(images),
+        None => input_side(conv, &input, &mut copies)?,
+    };
+    let gradient = (gradient_images.map(Side::of_images))
+        .or_else(|| in_place(&gradient.pixels(), !numerics.tf32))
+        .unwrap_or_else(|| copied(conv, &gradient.pixels(), &mut copies));
+
+    let (filters, taps, channels) = (conv.out_channels, conv.taps(), conv.in_channels);
+    let padded_channels = input.outer / taps;
+    let (mut epilogue, mut by_taps) = (Epilogue::of_conv(conv), None);
+    let needs_reordering = !weight.is_channels_last() || padded_channels != channels;
+    if needs_reordering && weight.is_dense([4, 3, 2, 1, 0]) && taps <= MOST_TAPS {
+        by_taps = Some(SumsByTaps { numerics, filters, taps, channels, padded_channels });
+        epilogue.elements = filters * input.outer;
+    } else if needs_reordering {
+        let [line, plane] =
+            [4, 3].map(|i| padded_channels * weight.shape[i..].iter().product::<usize>());
+        let strides = [input.outer, 1, plane, line, padded_channels];
+        epilogue = reordered(&epilogue, &weight, strides, filters * input.outer, &mut copies);
+    }
+    let pixels = gradient_images.map_or(conv.output_pixels(), |images| images.padded_pixels);
+    let product = Product::new(numerics, &[gradient, input], conv.batch * pixels, epilogue, copies);
+    Some(Product { by_taps, ..product })
+}
+
+/// Only one TF32 factor can be read transposed. Where that had better be the output's gradient,
+/// because the input is the smaller copy, the sums are `[channel, filter]`.
+fn with_gradient_transposed(conv: &ConvProblem) -> Option<Product> {
+    let [input, weight, gradient] = Tensor::all(conv);
+    let (filters, channels) = (conv.out_channels, conv.in_channels);
+    let suits = conv.numerics.tf32 && filters.is_multiple_of(2) && 2 * filters > 3 * channels;
+    let gradient = in_place(&gradient.pixels(), true).filter(|side| suits && side.transposed)?;
+    let mut copies = Copies::default();
+    let input = copied(conv, &sampled(conv, &input)?, &mut copies);
+    let strides = [1, filters, 0, 0, 0];
+    let epilogue =
+        reordered(&Epilogue::of_conv(conv), &weight, strides, filters * channels, &mut copies);
+    let depth = conv.batch * conv.output_pixels();
+    Some(Product::new(conv.numerics, &[input, gradient], depth, epilogue, copies))
+}
+
+/// The planes of the output's gradient and of the input, where they are best read in place.
+fn images(conv: &ConvProblem, sizes: Sizes) -> [Option<Images>; 2] {
+    let pixels = conv.output_pixels();
+    let padded_pixels = pixels.next_multiple_of(line_elements(conv.numerics));
+    let planes = |tensor: Tensor| {
+        let [batch, channels, ..] = tensor.shape;
+        let are_aligned = tensor.layout.alignment == UNIT_BYTES
+            && pixels.is_multiple_of(unit_elements(conv.numerics));
+        let images =
+            Images { buffer: tensor.operand.into(), batch, channels, pixels, padded_pixels };
+        (are_aligned && tensor.is_dense([4, 3, 2, 1, 0])).then_some(images)
+    };
+    let [input, _, gradient] = Tensor::all(conv);
+    let input = planes(input).filter(|_| conv.axes.iter().all(Axis::is_pointwise));
+    // With varying sizes, always copying keeps a layer on a few kernels.
+    let gradient = planes(gradient).filter(|_| sizes == Sizes::Fixed || input.is_some());
+    let uses = [gradient.map(|_| conv.taps() * conv.in_channels), input.map(|_| conv.out_channels)];
+    let saving: f64 = uses.into_iter().flatten().map(|uses| COPY_PRODUCTS / uses as f64).sum();
+    let pays = padded_pixels as f64 <= pixels as f64 * (1.0 + saving);
+    if pays && gradient.is_some() { [gradient, input] } else { [None; 2] }
+}
+
+/// The input's pixels that a filter of one tap reads. `None` for other filters, and with padding.
+fn sampled(conv: &ConvProblem, input: &Tensor) -> Option<Matrix> {
+    let mut sampled = *input;
+    for (i, axis) in conv.axes.iter().enumerate() {
+        sampled.shape[2 + i] = axis.output();
+        sampled.layout.strides[2 + i] *= axis.stride.min(axis.input);
+    }
+    conv.axes.iter().all(|axis| (axis.filter, axis.padding) == (1, 0)).then(|| sampled.pixels())
+}
+
+fn input_side(conv: &ConvProblem, input: &Tensor, copies: &mut Copies) -> Option<Side> {
+    let sweeps = conv.axes.each_ref().map(Sweep::of);
+    let by_depth = |windows| {
+        let outer = conv.taps() * conv.in_channels.next_multiple_of(line_elements(conv.numerics));
+        Side { source: Source::Windows(windows), transposed: true, outer }
+    };
+    let windows = input.windows(sweeps).map(by_depth);
+    if let Some(pixels) = sampled(conv, input) {
+        // The result of swapped factors is stored in pairs of channels.
+        let may_transpose = !conv.numerics.tf32 || conv.in_channels.is_multiple_of(2);
+        let direct = in_place(&pixels, may_transpose).or(windows);
+        return Some(direct.unwrap_or_else(|| copied(conv, &pixels, copies)));
+    }
+    windows.or_else(|| {
+        let copy = copies.pack(&input.pixels(), false, unit_elements(conv.numerics));
+        windows_of(&copy, conv.batch, sweeps).map(by_depth)
+    })
+}
+
+fn in_place(pixels: &Matrix, may_transpose: bool) -> Option<Side> {
+    let factor = pixels.as_factor()?.transposed();
+    let suits =
+        |&transposed: &bool| (may_transpose || !transposed) && is_readable(&factor, transposed);
+    [false, true].into_iter().find(suits).map(|transposed| Side::of(factor, transposed))
+}
+
+/// A copy keeps the order that the tensor has, if `wgmma` can transpose it.
+fn copied(conv: &ConvProblem, pixels: &Matrix, copies: &mut Copies) -> Side {
+    let pixels_adjoin = conv.numerics.tf32 || pixels.rows_adjoin();
+    let copy = copies.pack(pixels, pixels_adjoin, unit_elements(conv.numerics));
+    Side::of(copy.transposed(), !pixels_adjoin)
+}
+
+/// Sends the result to `elements` of the workspace with `strides`, and from there to `weight`.
+fn reordered(
+    epilogue: &Epilogue,
+    weight: &Tensor,
+    strides: [usize; 5],
+    elements: usize,
+    copies: &mut Copies,
+) -> Epilogue {
+    let staged = Tensor { layout: ConvLayout { strides, alignment: UNIT_BYTES }, ..*weight };
+    let mut order = [0, 2, 3, 4];
+    order.sort_by_key(|&i| Reverse(weight.layout.strides[i]));
+    let buffer = copies.unpack(&weight.by_channels(order), &staged.by_channels(order), elements);
+    epilogue.diverted(buffer, elements)
+}

@@ -1,0 +1,113 @@
+//! A convolution's windows, as TMA's im2col mode gathers them from a channels-last tensor.
+
+use super::product::line_elements;
+use crate::cuda::program::{Buffer, LaunchBuilder, WindowAxis};
+use crate::problem::{Axis, Numerics};
+
+/// Drivers up to CUDA 13.1 encode the windows of a smaller tensor wrongly.
+const LEAST_BYTES: usize = 128 << 10;
+
+/// The windows along one axis.
+#[derive(Debug, Clone, Copy)]
+pub struct Sweep {
+    /// The tensor's extent.
+    pub size: usize,
+    pub corners: WindowAxis,
+    /// A window's elements, and the step between them.
+    pub filter: usize,
+    pub dilation: usize,
+}
+
+impl Sweep {
+    /// The windows of the forward pass.
+    pub fn of(axis: &Axis) -> Self {
+        let (padding, reach) = (axis.padding as isize, axis.reach() as isize);
+        let corners = WindowAxis { lower: -padding, upper: padding - reach, step: axis.stride };
+        Self { size: axis.input, corners, filter: axis.filter, dilation: axis.dilation }
+    }
+
+    pub fn count(&self) -> usize {
+        let WindowAxis { lower, upper, step } = self.corners;
+        (self.size as isize - 1 + upper - lower) as usize / step + 1
+    }
+
+    fn reach(&self) -> usize {
+        (self.filter - 1) * self.dilation
+    }
+}
+
+/// The matrix `[window, (tap, channel)]` of a tensor whose pixels are evenly spaced and aligned.
+#[derive(Debug, Clone, Copy)]
+pub struct Windows {
+    pub buffer: Buffer,
+    pub numerics: Numerics,
+    pub batch: usize,
+    pub channels: usize,
+    /// The elements from one pixel to the next.
+    pub pitch: usize,
+    pub sweeps: [Sweep; 3],
+}
+
+impl Windows {
+    /// Whether they are within the limits of the mode.
+    pub fn are_readable(&self) -> bool {
+        let limit = if self.is_volume() { 16 } else { 128 };
+        let is_modest = |sweep: &Sweep| {
+            let WindowAxis { lower, upper, step } = sweep.corners;
+            let are_near = [lower, upper].iter().all(|corner| (-limit..limit).contains(corner));
+            step <= 8 && are_near && sweep.reach() <= limit as usize
+        };
+        let pixels = self.sizes()[1..].iter().product::<usize>();
+        let bytes = |channels: usize| pixels.saturating_mul(channels * self.numerics.dtype.bytes());
+        self.sweeps.iter().all(is_modest)
+            && bytes(self.channels) >= LEAST_BYTES
+            && bytes(self.pitch) < 1 << 40
+    }
+
+    pub fn count(&self) -> usize {
+        self.batch * self.sweeps.iter().map(Sweep::count).product::<usize>()
+    }
+
+    /// The length of each tap in the matrix, which is whole lines. TMA fills them up with zeros.
+    pub fn padded_channels(&self) -> usize {
+        self.channels.next_multiple_of(line_elements(self.numerics))
+    }
+
+    /// The tensor's extents, innermost first.
+    pub fn sizes(&self) -> Vec<usize> {
+        let pixels = self.spatial().map(|sweep| sweep.size);
+        [self.channels].into_iter().chain(pixels).chain([self.batch]).collect()
+    }
+
+    /// Of all those extents but the first.
+    pub fn strides(&self) -> Vec<usize> {
+        let sizes = self.sizes();
+        (1..sizes.len()).map(|rank| self.pitch * sizes[1..rank].iter().product::<usize>()).collect()
+    }
+
+    /// Where the windows start, along each of those extents that has pixels.
+    pub fn corners(&self) -> Vec<WindowAxis> {
+        self.spatial().map(|sweep| sweep.corners).collect()
+    }
+
+    pub fn describe(&self, launch: &mut LaunchBuilder) {
+        let each = |value: fn(&Sweep) -> usize| self.sweeps.each_ref().map(value);
+        launch
+            .fixed("is_volume", self.is_volume().into())
+            .fixed("channels", self.padded_channels())
+            .divisor_list("outputs", &each(Sweep::count))
+            .fixed_list("filter", &each(|sweep| sweep.filter))
+            .fixed_list("stride", &each(|sweep| sweep.corners.step))
+            .fixed_list("first_corner", &self.sweeps.map(|sweep| sweep.corners.lower))
+            .fixed_list("dilation", &each(|sweep| sweep.dilation));
+    }
+
+    fn is_volume(&self) -> bool {
+        let Sweep { size, corners, filter, .. } = self.sweeps[0];
+        (size, corners.lower, corners.upper, filter) != (1, 0, 0, 1)
+    }
+
+    fn spatial(&self) -> impl Iterator<Item = &Sweep> {
+        self.sweeps[usize::from(!self.is_volume())..].iter().rev()
+    }
+}
