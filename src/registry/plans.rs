@@ -270,7 +270,7 @@ impl<B: Backend + 'static> Registry<B> {
         self.first_sound(problem, &self.candidates(problem, sizes), sizes, origin)
     }
 
-    /// The first of `configs`, unless the compiler has ruined it and not one of the next few.
+    /// The first of `configs`, unless the compiler refuses or ruins it and not one of the next few.
     fn first_sound(
         &self,
         problem: &Problem,
@@ -281,11 +281,13 @@ impl<B: Backend + 'static> Registry<B> {
         let build = |config: &B::Config| self.build(problem, config.clone(), sizes, origin);
         let is_sound =
             |entry: &Entry<B>| !self.backend.flaw(&entry.plan).is_some_and(|flaw| flaw.is_grave);
-        let first = build(configs.first().ok_or(Error::Inapplicable("there is no candidate"))?)?;
-        if is_sound(&first) {
-            return Ok(first);
+        let first = build(configs.first().ok_or(Error::Inapplicable("there is no candidate"))?);
+        match &first {
+            Ok(entry) if !is_sound(entry) => {}
+            Err(error @ Error::Compile(_)) => report!(Info, "passing over a guess: {error}"),
+            _ => return first,
         }
-        Ok(configs[1..].iter().take(SPARE_GUESSES).flat_map(build).find(is_sound).unwrap_or(first))
+        configs[1..].iter().take(SPARE_GUESSES).flat_map(build).find(is_sound).map_or(first, Ok)
     }
 
     fn shared_guess(&self, problem: &Problem) -> Result<Entry<B>> {

@@ -96,8 +96,8 @@ impl Registers {
         let needed = (gathered + if teams == 0 { 32 } else { 36 }).next_multiple_of(8);
         let consumer = held.next_multiple_of(8);
         let spare = total.checked_sub(consumers * consumer + producers * needed);
-        // ptxas checks each instruction against the registers at entry.
-        let fits = warpgroups <= 5 && width / 2 + 28 <= at_entry && consumer.max(needed) <= 240;
+        // ptxas checks each instruction, with a factor in registers, against those at entry.
+        let fits = warpgroups <= 5 && width / 2 + 30 <= at_entry && consumer.max(needed) <= 240;
         require(fits && spare.is_some(), "the tile needs too many registers")?;
         let consumer = (consumer + spare.unwrap_or(0) / 2 / consumers / 8 * 8).min(240);
         let producer = ((total - consumers * consumer) / producers / 8 * 8).min(240);
@@ -108,5 +108,18 @@ impl Registers {
         launch
             .constant("CONSUMER_REGISTERS", self.consumer)
             .constant("PRODUCER_REGISTERS", self.producer);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// ptxas asks for 98 registers at 136 columns, and five warpgroups start with 96.
+    #[test]
+    fn an_instruction_must_fit_the_registers_at_entry() {
+        let fits = |teams, width| Registers::divide(2, teams, width, width / 2 + 40, 0).is_ok();
+        assert_eq!([128, 136].map(|width| fits(3, width)), [true, false]);
+        assert_eq!([192, 200].map(|width| fits(2, width)), [true, false]);
     }
 }

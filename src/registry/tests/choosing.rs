@@ -72,6 +72,13 @@ fn a_guess_passes_over_ruined_kernels_unless_all_are() {
 }
 
 #[test]
+fn a_guess_passes_over_a_kernel_that_does_not_compile() {
+    let process = Process::new(None);
+    process.device().candidates[0].is_broken = true;
+    assert_eq!(process.run(image(4, 8)), 1);
+}
+
+#[test]
 fn if_no_candidate_runs_the_call_fails_and_the_next_works() {
     let process = Process::new(None);
     process.device().candidates.iter_mut().for_each(|candidate| candidate.is_broken = true);
