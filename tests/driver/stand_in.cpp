@@ -213,6 +213,21 @@ int cuTensorMapEncodeTiled(void* map, int type, unsigned rank, uintptr_t address
   return 0;
 }
 
+int cuTensorMapEncodeIm2col(void* map, int, unsigned rank, uintptr_t address, const uint64_t* sizes,
+                            const uint64_t* strides, const int*, const int*, unsigned channels,
+                            unsigned windows, const unsigned* steps, int interleave, int, int,
+                            int) {
+  IN_CONTEXT;
+  REQUIRE(uintptr_t(map) % 64 == 0 && address && address % 16 == 0 && !interleave);
+  REQUIRE(rank >= 3 && rank <= 5 && channels <= 256 && windows >= 1 && windows <= 1024);
+  for (unsigned i = 0; i < rank; i++) {
+    REQUIRE(sizes[i] >= 1 && sizes[i] <= 1ull << 32 && steps[i] >= 1 && steps[i] <= 8);
+    REQUIRE(i == 0 || (strides[i - 1] % 16 == 0 && strides[i - 1] < 1ull << 40));
+  }
+  current()->counts.tensor_maps++;
+  return 0;
+}
+
 int cuMemcpyDtoDAsync_v2(uintptr_t to, uintptr_t from, size_t bytes, Stream* stream) {
   IN_CONTEXT;
   REQUIRE(to >= stream->workspace_start && to + bytes <= stream->workspace_end);
