@@ -26,6 +26,17 @@ def test_a_gpu_has_two_rows_for_each_model(capsys):
     ]
 
 
+def test_any_model_of_timms_can_be_named(capsys):
+    name = "timm/test_resnet-infer"
+    assert listed(capsys, f"--device cuda --pass compiled-graph --name {name} timm/x-y") == [
+        [name, "bf16", "nhwc", "compiled-graph"]
+    ]
+    entry = catalog.find(name)
+    with torch.device("meta"):
+        assert entry.build()(torch.empty(entry.input_shape)).shape == (64, 1000)
+    assert not entry.training and catalog.find("timm/test_resnet-train").training
+
+
 def test_a_cpu_runs_only_those_that_are_named(capsys):
     assert not any(row[0] in catalog.MODELS for row in listed(capsys, "--device cpu"))
     assert listed(capsys, "--device cpu --name vae-*") == [

@@ -1,5 +1,6 @@
 """The models with their inputs, their rows, and the ways to run one."""
 
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -71,6 +72,14 @@ MODELS = {
     "llama-train": Model(partial(architectures.llama, 2048, 8192), (4, 2048, 2048), True),
     "llama-decode": Model(partial(architectures.llama, 4096, 11264, 512), (1, 1, 4096), False),
 }
+_FROM_TIMM = re.compile(r"timm/(\w+)-(train|infer)")
+
+
+def find(name: str) -> Model:
+    """One of `MODELS`, or any of timm's as `timm/NAME-train` or `timm/NAME-infer`."""
+    if named := _FROM_TIMM.fullmatch(name):
+        return Model(partial(_timm, named[1]), (64, *_IMAGE), named[2] == "train")
+    return MODELS[name]
 
 
 def rows(filters: Filters, on_gpu: bool) -> list[Row]:
@@ -80,9 +89,10 @@ def rows(filters: Filters, on_gpu: bool) -> list[Row]:
     math, passes = ("bf16", [LOOP, GRAPH]) if on_gpu else ("fp32", [LOOP])
     passes += [ENABLED] if ENABLED in filters.passes else []
     layouts = _LAYOUTS if filters.layouts else ("nhwc",)
+    names = dict.fromkeys([*MODELS, *filter(_FROM_TIMM.fullmatch, filters.names)])
     listed = (
         Row("models", name, math, layout, pass_)
-        for name, layout, pass_ in product(MODELS, layouts, passes)
+        for name, layout, pass_ in product(names, layouts, passes)
     )
     return list(filter(filters.admit, listed))
 

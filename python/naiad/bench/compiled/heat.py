@@ -80,7 +80,7 @@ class Heat:
     def __init__(self, rows: Sequence[Row], options: Options) -> None:
         self._rows, self._options, self._device = rows, options, options.device
         self._name, self._on_gpu = rows[0].name, options.device.type == "cuda"
-        self._entry = catalog.MODELS[self._name]
+        self._entry = catalog.find(self._name)
         self._ours = list(dict.fromkeys(Way(self._RUNNER, row.layout) for row in rows))
         self._peers = self._choose_peers()
         self._contenders: dict[Way, _Contender] = {}
