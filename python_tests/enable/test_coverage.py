@@ -104,7 +104,8 @@ WAYS = {
     "scripted": lambda model, input: torch.jit.script(model),
     "traced": lambda model, input: torch.jit.trace(model, input),
     "exported": lambda model, input: torch.export.export(model, (input,)).module(),
-    "compiled": lambda model, input: torch.compile(model),
+    # On a GPU, Inductor may pad a product, which adds arithmetic.
+    "compiled": lambda model, input: torch.compile(model, options={"shape_padding": False}),
 }
 
 
