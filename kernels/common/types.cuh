@@ -13,6 +13,8 @@ using u16 = unsigned short;
 using u32 = unsigned int;
 using u64 = unsigned long long;
 
+constexpr int WARPGROUP = 128;
+
 struct f16 {
   u16 bits;
 };
@@ -75,7 +77,12 @@ enum class Access { units, along_depth, along_outer };
 enum class Pass { forward, input_grad, weight_grad };
 
 // How two consumer warpgroups divide the work: each tile by its rows or pixels, or tiles in turns.
+// One that is alone has every turn.
 enum class Sharing { rows, pixels, turns };
+
+// How flat pixels reach shared memory before sm_90: gathered through registers, or by `cp.async`
+// from their own tensor or from a packed copy.
+enum class Feeding { gathered, copied, packed };
 
 // How Hopper's product finishes a tile: in its fragments and then out by boxes, by runs after
 // shared memory, or straight from its fragments by pairs of columns or of swapped rows.

@@ -1,7 +1,4 @@
-// A convolution's forward pass or data gradient, as a stride-1 convolution over flat pixels:
-//
-//   target[row, pixel] = sum over (channel, tap) of weights[row, channel, tap] * source[channel,
-//   pixel + shift(tap)]
+// A convolution's forward pass or data gradient over flat pixels, by `wgmma`.
 //
 // A stage of the source is `[unit][pixel][16 bytes]`, which is `wgmma`'s unswizzled layout, so each
 // tap reads the same stage through a descriptor that starts `shift` pixels later. The weights,
@@ -12,15 +9,11 @@
 // teams, pack_pixels.cu has gathered the source, and it comes by bulk copy too.
 //
 // Expects
-//   p.source, p.target                    the two views
-//   UNITS, STAGE_PIXELS, SOURCE_PITCH     a stage of the source, and the units between its lines
+//   SOURCE_PITCH                          the units between the lines of a stage of the source
 //   SOURCE_STAGES, WEIGHT_STAGES, RESIDENT, TEAMS, CONSUMER_REGISTERS, PRODUCER_REGISTERS
-//   KEEPS_PLACES                          whether gathers keep their addresses in registers
-//   p.lead, p.tap_shift                   the shift of the first tap, and of each axis's next
-//   p.packed_weights, p.packed_source, p.packed_units, p.packed_pixels
 //   HAS_PROLOGUE, PrologueSteps           applied by the gathers
-#include "common/flat/gather.cuh"
-#include "hopper_conv/store.cuh"
+#include "common/flat/tile_store.cuh"
+#include "common/hopper/pipeline.cuh"
 #include "ptx/grid.cuh"
 #include "ptx/tma.cuh"
 
@@ -37,11 +30,6 @@ static_assert(STAGING_AT + 2 * STAGING_BYTES + BARRIER_BYTES <= SHARED_BYTES, "t
 using SourceRing = Ring<SOURCE_STAGES>;
 using WeightRing = Ring<WEIGHT_STAGES, SourceRing::END>;
 
-DEVICE Group group_of(int chunk, int unit) {
-  return {Index(u32(chunk) % Source::outer_phases),
-          Index(u32(chunk) / Source::outer_phases * UNITS + unit)};
-}
-
 DEVICE void load_weights(const Params& p) {
   await_prior_grid();
   WeightRing ring;
@@ -49,12 +37,10 @@ DEVICE void load_weights(const Params& p) {
     const Job job(p, index);
     job.for_each_chunk([&](int chunk) {
       job.for_each_tap_group(chunk, [&](int taps) {
-        const Index stage = (job.slice * CHUNKS + chunk) * TAP_GROUPS + taps;
         ring.await_empty();
         barrier_arrive_expecting(ring.full(), WEIGHT_BYTES);
         load_bulk(shared_address(shared_memory()) + WEIGHTS_AT + ring.stage * WEIGHT_BYTES,
-                  p.packed_weights + stage * (WEIGHT_BYTES / sizeof(Unit)), WEIGHT_BYTES,
-                  ring.full());
+                  job.packed_weights(p, chunk, taps), WEIGHT_BYTES, ring.full());
         ring.advance();
       });
     });
@@ -68,10 +54,7 @@ DEVICE void load_source(const Params& p) {
   for (Index index = blockIdx.x; index < p.jobs; index += gridDim.x) {
     const Job job(p, index);
     job.for_each_chunk([&](int chunk) {
-      const Group first = group_of(chunk, 0);
-      const Index line =
-          (job.group * Source::outer_phases + first.outer) * p.packed_units + first.unit;
-      const Unit* pixels = p.packed_source + line * p.packed_pixels + job.first_pixel;
+      const Unit* pixels = job.packed_source(p, chunk);
       const u32 stage = shared_address(shared_memory()) + ring.stage * SOURCE_BYTES;
       ring.await_empty();
       barrier_arrive_expecting(ring.full(), UNITS * STAGE_PIXELS * sizeof(Unit));
@@ -110,30 +93,13 @@ DEVICE void gather_source(const Params& p, int team) {
   }
 }
 
-DEVICE Index shift_of(const Params& p, Index tap) {
-  Index shift = 0;
-#pragma unroll
-  for (int axis = 2; axis >= 0; --axis) shift += take_digit(tap, p.taps(axis)) * p.tap_shift(axis);
-  return shift;
-}
-
-// Whether a stage's taps make a box of the filter, so that every stage has the same shifts from its
-// first tap's.
-DEVICE constexpr bool stages_are_boxes(int axis = 2, Index taps = STAGE_TAPS) {
-  return Params::taps(axis) % taps == 0 ||
-         (taps % Params::taps(axis) == 0 && stages_are_boxes(axis - 1, taps / Params::taps(axis)));
-}
-
 DEVICE void multiply_taps(const Params& p, Sums& sums, u32 weights, u32 source, int group) {
   const auto a = Descriptor::of(weights, TILE_ROWS * sizeof(Unit), 128, false);
   const auto b = Descriptor::of(source, SOURCE_PITCH * sizeof(Unit), 128, false);
   wgmma_begin();
 #pragma unroll
   for (int tap = 0; tap < STAGE_TAPS; ++tap) {
-    constexpr bool IS_BOX = stages_are_boxes();
-    const int first = group * STAGE_TAPS;
-    const int shift =
-        p.lead + (IS_BOX ? shift_of(p, first) + shift_of(p, tap) : shift_of(p, first + tap));
+    const int shift = stage_shift(p, group, tap);
 #pragma unroll
     for (int unit = 0; unit < UNITS; unit += 2) {
 #pragma unroll

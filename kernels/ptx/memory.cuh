@@ -58,6 +58,17 @@ DEVICE void copy_async(void* target, const void* source, bool exists) {
   }
 }
 
+// A unit's copy under a predicate. Behind a branch, its address could not be worked out between
+// other instructions.
+DEVICE void copy_unit_if(bool condition, void* target, const void* source, bool exists = true) {
+  asm volatile(
+      "{ .reg .pred copies;\n"
+      "  setp.ne.u32 copies, %3, 0;\n"
+      "  @copies cp.async.cg.shared.global [%0], [%1], 16, %2; }" ::"r"(shared_address(target)),
+      "l"(source), "r"(exists ? 16 : 0), "r"(u32(condition))
+      : "memory");
+}
+
 // Closes a group of this thread's copies, which may be empty.
 DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 

@@ -11,7 +11,7 @@
 
 // sums[16, 8] += a[16, two units] * b[8, two units]^T, in the fragments of `load_matrices`.
 template <class Factor>
-DEVICE void mma(float (&sums)[4], const Unit& a, u32 b0, u32 b1) {
+DEVICE void mma(float* sums, const Unit& a, u32 b0, u32 b1) {
   if constexpr (SAME<Factor, bf16>) {
     MMA("m16n8k16.row.col.f32.bf16.bf16.f32");
   } else if constexpr (SAME<Factor, f16>) {

@@ -52,15 +52,20 @@ const CONVOLUTIONS: &[&str] = &[
     "f32 batch=3 groups=2 in=20 out=72 size=7x7 filter=3 pad=1 varying nan multiprocessors=132",
     "f32 nchw|nhwc batch=3 in=6 out=40 size=12x16 filter=3x4 stride=3x4",
     "f32 batch=3 in=72 out=40 size=6x6 weight=transposed input=first|far bias gelu",
-    // Few channels in float32, float64, odd views, and an older GPU.
+    // Few channels in float32, float64, and odd views.
     "f32|f64 batch=2 in=10 out=19 size=9x7 filter=3x2 pad=1 bias silu deterministic",
     "bf16 batch=2 in=20 out=33 size=6x7 filter=3 pad=3 input=stepped weight=padded output=broadcast",
     "f16 batch=2 in=32 out=32 size=6x8 filter=3 pad=1 input=far output=far",
-    "tf32 batch=2 in=24 out=40 size=9x9 filter=3 pad=1 sm=89",
     // Images of NaN between clean ones, where padding and folded taps could let them through.
     "bf16 batch=3 in=32 out=64 size=11x10 filter=3x2 stride=2x1 pad=1x0 relu nan",
     // Too few tiles for the GPU, so sums are split.
     "bf16 batch=4 in=136 out=40 size=7x7 filter=3 pad=1 bias relu multiprocessors=132",
+    // Before Hopper: gathered, copied and packed; with phases that lack taps; folded, merged and split.
+    "bf16|tf32 nchw|nhwc batch=3 in=40 out=136 size=13x11 filter=3 pad=1 bias relu sm=80",
+    "f16 nhwc batch=3 in=72 out=24 size=15x18 filter=3x1 stride=2 pad=1x0 varying nan sm=89",
+    "bf16 batch=2 in=3 out=40 size=30x28 filter=7 stride=2 pad=3 bias sm=89",
+    "bf16 nhwc batch=2 groups=4 in=8 out=16 size=3x9x10 filter=2x3x3 pad=1 input=far sm=80",
+    "tf32 batch=4 in=136 out=40 size=7x7 filter=1 bias sm=89 multiprocessors=108",
 ];
 
 const PRODUCTS: &[&str] = &[
@@ -83,8 +88,11 @@ const PRODUCTS: &[&str] = &[
     "gated f32 rows=40|300 columns=136 depth=520 bias up_bias gelu saves multiprocessors=4|132",
     "gated bf16 rows=70 columns=96 depth=33 relu nan",
     "linear f16 rows=1 columns=1 depth=1 bias",
-    "gated bf16 rows=150 columns=100 depth=96 silu sm=80",
     "linear|gated bf16 rows=72 columns=136 depth=2056 bias silu saves multiprocessors=132",
+    // Before Hopper: each order of the factors, copies, few rows, and splits.
+    "linear bf16|tf32 rows=200 columns=136 depth=168 input=first|transposed weight=first|transposed sm=80",
+    "linear|gated f16 rows=131 columns=203 depth=77 bias gelu saves nan sm=89",
+    "gated bf16 rows=5|70 columns=136 depth=1096 up_bias silu weight=far sm=80 multiprocessors=108",
 ];
 
 /// Each way to finish a tile, with each kind of step.
@@ -113,6 +121,11 @@ const FUSIONS: &[&str] = &[
     "linear bf16 rows=3|300 columns=328 depth=200 weight=first|transposed steps=gelu_backward",
     "linear f16 rows=140 columns=136 depth=136 weight=transposed steps=gate_backward|wide",
     "gated bf16 rows=2|140 columns=136 depth=136 up_bias steps=gate_residual",
+    "forward bf16|tf32 nchw|nhwc batch=3 in=24 out=72 size=13x12 filter=3 bias residual relu6 sm=80",
+    "forward bf16 nhwc batch=5 in=32 out=24|136 size=24x25 steps=norm|statistics sm=89 multiprocessors=2",
+    "forward bf16 nhwc batch=2 in=16 out=32 size=92x95 steps=image_statistics|excite sm=80",
+    "input_grad bf16 nhwc batch=3 in=72 out=40 size=21x20 filter=3 stride=2 pad=1 steps=backward sm=80",
+    "linear bf16 rows=150 columns=203|328 depth=72 weight=transposed steps=gelu_backward|wide sm=80",
     "pointwise bf16|f32|f64 batch=3 channels=328 pixels=70 steps=backward|norm_residual|functions",
     "pointwise f16|f32 nchw|nhwc batch=3 channels=5|24 pixels=49|64 steps=excite",
     "pointwise bf16|f32 nchw batch=5 channels=6 pixels=784 steps=backward|only_sums|slopes",
@@ -190,7 +203,7 @@ impl Draw {
     fn switches(&mut self, tensors: &[&str]) -> String {
         let mut pattern = "bf16|bf16|f16|tf32|tf32|f32|f64 bias| relu|silu|gelu|gelu_tanh|| \
             residual||| \
-            varying|| sm=80|sm=89|||||| multiprocessors=2|multiprocessors=132||"
+            varying|| sm=80|sm=89||| multiprocessors=2|multiprocessors=132||"
             .to_owned();
         for tensor in tensors {
             let layout = self.pick("shifted|padded|stepped|broadcast|transposed|last");

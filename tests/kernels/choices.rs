@@ -32,7 +32,8 @@ pub fn check_varying_sizes() -> Outcome<()> {
     let sizes = sizes.collect::<Vec<_>>().join("|");
     let mut failures = Vec::new();
     for layer in VARYING_LAYERS {
-        let words = format!("{} {layer} batch=4 varying multiprocessors=132", cases::PASSES);
+        let words =
+            format!("{} {layer} batch=4 varying multiprocessors=132 sm=90|80", cases::PASSES);
         for of_layer in Case::expand(&format!("{words} size={sizes}")).chunks(IMAGE_SIZES) {
             failures.extend(excess_kernels(of_layer, MOST_VARYING_KERNELS));
         }
@@ -56,7 +57,7 @@ pub fn check_row_counts() -> Outcome<()> {
     let mut failures = Vec::new();
     for layer in layers {
         let words = format!(
-            "linear|gated bf16|tf32|f32 {layer} multiprocessors=132 rows={}",
+            "linear|gated bf16|tf32|f32 {layer} multiprocessors=132 sm=90|80 rows={}",
             rows.join("|")
         );
         failures.extend(
@@ -69,7 +70,7 @@ pub fn check_row_counts() -> Outcome<()> {
 /// The products of a 16-bit backward pass copy a factor only to align it, and keep its order.
 pub fn check_copies() -> Outcome<()> {
     let words = "linear bf16|f16 rows=1024|50257 columns=768|771 depth=1024|1027 \
-        input=first|transposed|transposed,shifted weight=transposed multiprocessors=132";
+        input=first|transposed|transposed,shifted weight=transposed multiprocessors=132 sm=90|80";
     let mut copies = 0;
     for trial in trials::of(Case::expand(words)) {
         for kernel in trial.program()?.launches.into_iter().map(|launch| launch.kernel) {
@@ -91,8 +92,9 @@ pub fn check_workspace() -> Outcome<()> {
         "batch=128 in=1023 out=2050 size=14x14 stride=1|2",
         "batch=256 in=33 out=250 size=57x57 filter=3 pad=1",
     ];
-    let words =
-        |layer| format!("{} bf16|tf32 nchw|nhwc {layer} multiprocessors=132", cases::PASSES);
+    let words = |layer| {
+        format!("{} bf16|tf32 nchw|nhwc {layer} multiprocessors=132 sm=90|80", cases::PASSES)
+    };
     for trial in trials::of(layers.iter().flat_map(|layer| Case::expand(&words(layer))).collect()) {
         let Problem::Conv(conv) = trial.case.problem else { unreachable!("all are convolutions") };
         let shapes = [conv.input_shape(), conv.weight_shape(), conv.output_shape()];

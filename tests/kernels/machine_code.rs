@@ -24,8 +24,8 @@ pub fn check() -> Outcome<()> {
             let capability = trial.case.gpu.capability;
             let is_main =
                 !launch.kernel.name.contains("finish") && !launch.kernel.name.contains("pack");
-            let by_type =
-                is_main && capability == if trial.family() == "portable" { 80 } else { 90 };
+            let is_for_sm_80 = trial.family() == "portable" || trial.family().starts_with("ampere");
+            let by_type = is_main && capability == if is_for_sm_80 { 80 } else { 90 };
             (capability, by_type.then(|| trial.case.problem.numerics()))
         });
     }
@@ -119,6 +119,7 @@ fn check_matrix_instruction(trial: &Trial, sass: &str) -> Outcome<()> {
     };
     let name = match trial.family().as_str() {
         "portable" => Some("HMMA."),
+        family if family.starts_with("ampere") => Some("HMMA."),
         family if family.starts_with("hopper") => Some("HGMMA."),
         _ => None,
     };

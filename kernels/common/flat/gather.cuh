@@ -5,6 +5,7 @@
 #pragma once
 
 #include "common/flat/view.cuh"
+#include "ptx/memory.cuh"
 
 // A unit of folded channels.
 struct Group {
@@ -37,6 +38,26 @@ class Gather {
                       words = exists ? load<Words>(address) : Words{};
                     }
                   });
+  }
+
+  // In place of `fetch` and `stash`, where each load is a unit. If `is_wanted`, starts copies to
+  // `target_of(group, pixel)`.
+  template <class GroupOf, class TargetOf>
+  DEVICE void copy(const Params& p, const View& view, Index conv_group, Index first_pixel,
+                   GroupOf group_of, bool is_wanted, TargetOf target_of) const {
+    static_assert(ADJACENT == UNIT_ELEMENTS && !SAME<Factor, tf32>, "a copy changes nothing");
+#pragma unroll
+    for (int pass = 0; pass < PASSES; ++pass) {
+      const Spot pixel = pixel_spot(p, view, conv_group, first_pixel + threads_.run(pass));
+#pragma unroll
+      for (int step = 0; step < STEPS; ++step) {
+        const Group group = group_of(threads_.line(step));
+        const Spot channel = channel_spot(view, group.outer, group.unit * UNIT_ELEMENTS);
+        copy_unit_if(is_wanted && is_in_tile(pass, step),
+                     target_of(threads_.line(step), threads_.run(pass)),
+                     view.data + pixel.offset + channel.offset, is_inside(view, pixel, channel));
+      }
+    }
   }
 
   // Applies a prologue to what `fetch` has brought, with the same arguments. Padding stays zero.

@@ -6,8 +6,6 @@
 #include "ptx/memory.cuh"
 #include "ptx/wgmma.cuh"
 
-constexpr int WARPGROUP = 128;
-
 // The barriers take the end of shared memory.
 constexpr int BARRIER_BYTES = 512;
 

@@ -26,7 +26,7 @@ macro_rules! coefficients {
 }
 
 coefficients! {
-    // What every Hopper model uses.
+    // What the tensor-core families' models share.
     common: CommonCosts {
         l2_rate,            // Bytes that a multiprocessor draws from L2 in a cycle
         memory_rate,        // Bytes that the GPU moves to or from memory in a cycle
@@ -144,6 +144,36 @@ coefficients! {
         store,              // Storing a column
         launch,             // The launch that packs
         packing,            // Weight of its traffic
+    }
+    // The three families on `mma.sync`.
+    ampere: AmpereCosts {
+        product,       // Each `mma.sync`, on a scheduler's tensor core
+        product_issue, // Issuing one
+        matrix_load,   // Each `ldmatrix`, in shared memory
+        load_issue,    // Issuing one
+        rounding,      // Rounding its values to TF32
+        copy,          // Issuing a `cp.async`
+        placing,       // More for each pixel that a thread places
+        gather_issue,  // Weight of issuing a gather
+        wavefront,     // Weight of a gather's wavefronts
+        half_lines,    // Factor on loading lines of 64 bytes
+        l2_traffic,    // Weight of the bytes from L2
+        barrier,       // The wait at a step's barrier
+        exposed_issue, // The share of issuing loads for which a block's tensor cores idle
+        read,          // The wait for each set of fragments
+        latency,       // A load from memory
+        start,         // A block's time before its first product
+        stores,        // Weight of its epilogue
+        two_stores,    // Factor on that with two warpgroups
+        shared_stores, // The share of it that other blocks cannot use
+        slab_store,    // Storing a product's fragment
+        partial_store, // Storing a weight gradient's fragment
+        overlap,       // The share of a block's waits that shows beside other blocks
+        unhidden,      // That of what they are too few to hide
+        evening,       // The power by which a last wave costs less than a whole one
+        launch,        // The launches
+        traffic,       // Bytes of memory for each of the tensors'
+        adding_rate,   // A weight gradient's partial sums added in a cycle
     }
     portable: PortableCosts {
         unit_rate,     // Whole units loaded in a cycle

@@ -4,8 +4,8 @@ use serde::{Deserialize, Serialize};
 
 use super::common::{self, Family, Offer, Target};
 use super::{
-    direct, hopper_conv, hopper_matmul, hopper_thirds, hopper_weight_grad, pointwise, portable,
-    stream, unfused,
+    ampere_conv, ampere_matmul, ampere_weight_grad, direct, hopper_conv, hopper_matmul,
+    hopper_thirds, hopper_weight_grad, pointwise, portable, stream, unfused,
 };
 use crate::Result;
 use crate::backend::Sizes;
@@ -69,6 +69,9 @@ families! {
     HopperWeightGrad(hopper_weight_grad::WeightGradTiles),
     HopperMatmul(hopper_matmul::MatmulTiles),
     HopperThirds(hopper_thirds::ThirdsTiles),
+    AmpereConv(ampere_conv::AmpereConvTiles),
+    AmpereWeightGrad(ampere_weight_grad::AmpereWeightGradTiles),
+    AmpereMatmul(ampere_matmul::AmpereMatmulTiles),
     Direct(direct::DirectTiles),
     Pointwise(pointwise::Untiled),
 }

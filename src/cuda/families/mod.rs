@@ -3,6 +3,9 @@
 //! A family is a folder here, one in `kernels/`, and a line in the list below. What several share
 //! is in [`common`].
 
+mod ampere_conv;
+mod ampere_matmul;
+mod ampere_weight_grad;
 mod common;
 mod direct;
 mod hopper_conv;

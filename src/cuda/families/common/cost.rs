@@ -4,6 +4,11 @@ use super::fusion::Epilogue;
 use super::target::Target;
 use crate::problem::ConvProblem;
 
+/// The time of activities that overlap. They also get in each other's way, so near ties cost more.
+pub fn slowest<const N: usize>(cycles: [f64; N]) -> f64 {
+    cycles.iter().map(|cycles| cycles.powi(8)).sum::<f64>().sqrt().sqrt().sqrt()
+}
+
 impl Target<'_> {
     /// The cycles for one multiprocessor to draw `bytes` from L2, while the others do too.
     pub fn l2_cycles(self, bytes: f64) -> f64 {

@@ -1,13 +1,12 @@
 //! The host's side of `common/hopper/pipeline.cuh` and `ptx/wgmma.cuh`.
 
 use super::fusion::Epilogue;
-use super::target::{Target, uses_tensor_cores};
+use super::target::{Target, WARPGROUP, uses_tensor_cores};
 use crate::Result;
 use crate::cuda::program::LaunchBuilder;
 use crate::error::require;
 use crate::problem::{DType, Numerics};
 
-pub const WARPGROUP: usize = 128;
 pub const BARRIER_BYTES: usize = 512;
 pub const MOST_STAGES: usize = 24;
 pub const L2_BYTES: usize = 50 << 20;
@@ -54,11 +53,6 @@ pub fn define_wgmma(launch: &mut LaunchBuilder, numerics: Numerics, width: usize
     for input in 0..5 {
         launch.define(&format!("WGMMA_INPUT_{input}"), format_args!("\"%{}\"", sums + input));
     }
-}
-
-/// The time of activities that overlap. They also get in each other's way, so near ties cost more.
-pub fn slowest<const N: usize>(cycles: [f64; N]) -> f64 {
-    cycles.iter().map(|cycles| cycles.powi(8)).sum::<f64>().sqrt().sqrt().sqrt()
 }
 
 /// How a block's registers are divided between its warpgroups.

@@ -1,5 +1,6 @@
 //! What the families share.
 
+pub mod ampere;
 mod cost;
 pub mod factor;
 mod family;
@@ -13,14 +14,26 @@ pub mod size_class;
 pub mod split_k;
 mod target;
 
+pub use self::cost::slowest;
 pub(crate) use self::family::embed;
 pub use self::family::{Claim, Family, Offer, Sources};
 pub use self::ranking::{cheapest, varied};
-pub use self::target::{Target, UNIT_BYTES, common_power_of_two, unit_elements, uses_tensor_cores};
+pub use self::target::{
+    Target, UNIT_BYTES, WARPGROUP, common_power_of_two, unit_elements, uses_tensor_cores,
+};
 
 pub const SOURCES: Sources = embed![
+    "common/ampere/feed.cuh",
+    "common/ampere/fragments.cuh",
+    "common/ampere/swizzle.cuh",
+    "common/flat/filter_rows.cuh",
+    "common/flat/filter_tile.cuh",
+    "common/flat/finish_weight_grad.cu",
     "common/flat/gather.cuh",
     "common/flat/pack_pixels.cu",
+    "common/flat/pack_weights.cu",
+    "common/flat/scatter.cuh",
+    "common/flat/tile_store.cuh",
     "common/flat/view.cuh",
     "common/fusion/block_sums.cuh",
     "common/fusion/epilogue.cuh",

@@ -1,7 +1,7 @@
 //! Copies through the workspace, for tensors that a product cannot use where they lie.
 
+use super::cost::slowest;
 use super::factor::Factor;
-use super::hopper::slowest;
 use super::target::{Target, UNIT_BYTES, unit_elements};
 use crate::backend::Sizes;
 use crate::cuda::program::{Buffer, Grid, Launch, LaunchBuilder, Program};

@@ -7,6 +7,7 @@ use crate::problem::{DType, Numerics};
 
 /// The bytes of the widest access, and of one row of a tensor core's matrices.
 pub const UNIT_BYTES: usize = 16;
+pub const WARPGROUP: usize = 128;
 
 /// The GPU, and whether image sizes are constants of the kernel.
 #[derive(Debug, Clone, Copy)]

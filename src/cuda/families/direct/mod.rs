@@ -31,9 +31,9 @@ impl Family for DirectTiles {
             _ => return Offer::NONE,
         };
         let ranked = search::best_tiles(conv, target);
-        // Its model is too hopeful of channels-last tensors to be set beside Hopper's.
+        // Its model is too hopeful of channels-last tensors to be set beside the flat families'.
         let has_planes = [conv.input, conv.output].iter().all(|layout| layout.strides[1] != 1);
-        match has_planes && flat::applies(conv, target) && flat::is_large(conv) {
+        match has_planes && flat::applies(conv) && flat::is_large(conv) {
             true => Offer { claim: Claim::Leads, ranked },
             false => Offer::claiming(Claim::Suits, is_best(conv), ranked),
         }

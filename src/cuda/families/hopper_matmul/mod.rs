@@ -13,9 +13,9 @@ mod windows;
 use self::gemm::TmaGemm;
 pub use self::tiles::MatmulTiles;
 use self::tiles::Shared;
-use super::common::hopper::{self, LINE_BYTES, WARPGROUP};
+use super::common::hopper::{self, LINE_BYTES};
 use super::common::{
-    Claim, Family, Offer, Sources, Target, UNIT_BYTES, common_power_of_two, embed, flat,
+    Claim, Family, Offer, Sources, Target, UNIT_BYTES, WARPGROUP, common_power_of_two, embed, flat,
 };
 use crate::cuda::program::{Grid, Program, TensorMap};
 use crate::problem::Problem;

@@ -2,8 +2,8 @@
 
 use super::gemm::{Source, TmaGemm};
 use super::tiles::{MatmulTiles, Shared, Storing, TILE_ROWS};
-use crate::cuda::families::common::hopper::{self, LINE_BYTES, slowest};
-use crate::cuda::families::common::{Target, varied};
+use crate::cuda::families::common::hopper::{self, LINE_BYTES};
+use crate::cuda::families::common::{Target, slowest, varied};
 use crate::problem::ConvProblem;
 
 /// The most promising tiles with their cycles, best first.

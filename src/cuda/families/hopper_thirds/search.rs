@@ -2,8 +2,8 @@
 
 use super::schedule::{STAGE_DEPTH, ThirdsSchedule, ThirdsTiles, applies, by_role, depth_run};
 use crate::cuda::families::common::factor::Access;
-use crate::cuda::families::common::hopper::slowest;
 use crate::cuda::families::common::implicit_gemm::ImplicitGemm;
+use crate::cuda::families::common::slowest;
 use crate::cuda::families::common::split_k::{MOST_UNSLICED_SPLITS, Split};
 use crate::cuda::families::common::{Target, UNIT_BYTES, cheapest, varied};
 

@@ -1,17 +1,13 @@
 //! Ranks the tiles of `hopper_weight_grad/weight_grad.cu` by a model of their time.
 
-use super::schedule::{WeightGradSchedule, WeightGradTiles, flatten, slots};
+use super::schedule::{WeightGradSchedule, WeightGradTiles};
 use crate::backend::Sizes;
-use crate::cuda::families::common::flat::{Flat, Gather, foldings, promising};
-use crate::cuda::families::common::hopper::slowest;
-use crate::cuda::families::common::{Target, unit_elements, varied};
-use crate::problem::{ConvProblem, Operand};
+use crate::cuda::families::common::flat::{FilterTiles, Flat};
+use crate::cuda::families::common::{Target, slowest, unit_elements, varied};
+use crate::problem::ConvProblem;
 
 pub(super) fn ranked(conv: &ConvProblem, target: Target) -> Vec<(WeightGradTiles, f64)> {
-    let flats = foldings(conv, target.sizes)
-        .into_iter()
-        .filter_map(|folding| flatten(conv, &folding, target).ok());
-    let flats = promising(flats, 8, |flat| effort(flat, target));
+    let flats = FilterTiles::promising(conv, 8, target);
     varied(flats.iter().flat_map(|flat| costed_tiles(flat, target)).collect(), |a, b| {
         [
             a.folding == b.folding,
@@ -26,23 +22,9 @@ pub(super) fn ranked(conv: &ConvProblem, target: Target) -> Vec<(WeightGradTiles
     })
 }
 
-/// A folding's cycles on one multiprocessor with a typical tile, to choose the few that get costed.
-fn effort(flat: &Flat, target: Target) -> f64 {
-    let rows = (flat.source.units() * slots(flat) * unit_elements(flat.conv.numerics))
-        .next_multiple_of(64);
-    let columns = flat.target.channels.next_multiple_of(8);
-    let products = (rows * (columns + 32) * flat.source.bytes) as f64 / 4096.0;
-    let units = flat.source.outer_phases() * flat.source.units();
-    let source =
-        Gather::new(&flat.source, units, 256 + flat.halo(Sizes::Fixed), 128).wavefronts(target);
-    let gradient = Gather::new(&flat.target, flat.target.units(), 256, 128).wavefronts(target);
-    let loads = columns.div_ceil(128) as f64 * source + rows.div_ceil(256) as f64 * gradient;
-    (flat.groups() * flat.pixels()) as f64 * (products + loads / 256.0)
-}
-
 fn costed_tiles(flat: &Flat, target: Target) -> Vec<(WeightGradTiles, f64)> {
     let unit = unit_elements(flat.conv.numerics);
-    let row_blocks = (flat.source.units() * slots(flat) * unit).div_ceil(64);
+    let row_blocks = FilterTiles::rows(flat).div_ceil(64);
     let mut widths: Vec<_> = [256, 192, 128, 96, 64, 32]
         .map(|most| {
             flat.target.channels.div_ceil(flat.target.channels.div_ceil(most)).next_multiple_of(8)
@@ -85,7 +67,8 @@ fn costed_tiles(flat: &Flat, target: Target) -> Vec<(WeightGradTiles, f64)> {
 /// A rough time, from the busiest multiprocessor's products, loads and stores.
 pub fn cycles(schedule: &WeightGradSchedule, target: Target) -> f64 {
     let costs = &target.costs.hopper_weight_grad;
-    let WeightGradSchedule { flat, tiles, gathers, split, .. } = schedule;
+    let WeightGradSchedule { filters, tiles, gathers, .. } = schedule;
+    let FilterTiles { flat, split, .. } = filters;
     let conv = &flat.conv;
     let steps = (tiles.pixels / (2 * unit_elements(conv.numerics))) as f64;
     let (width, blocks) = (tiles.width as f64, (tiles.consumers * tiles.blocks) as f64);
@@ -112,15 +95,11 @@ pub fn cycles(schedule: &WeightGradSchedule, target: Target) -> f64 {
     let shared = steps * blocks * (costs.operand_reads + width / 4.0) + costs.filling * filling;
     let stage = slowest([products, issuing, loads, gathering, shared]) + costs.stage;
     let stores = blocks * width * costs.store;
-    let waves = schedule.blocks().div_ceil(target.gpu.multiprocessors) as f64;
+    let waves = filters.blocks().div_ceil(target.gpu.multiprocessors) as f64;
     let busiest =
         waves * (split.steps as f64 * stage + stores + costs.first_gather * latency + costs.wave);
-    let bytes =
-        (conv.span(Operand::Input) + conv.span(Operand::Output)) * conv.numerics.dtype.bytes();
-    let packing: f64 =
-        schedule.packed.iter().flatten().map(|packed| packed.cycles(flat, target)).sum();
     costs.launch
-        + slowest([busiest, costs.traffic * target.memory_cycles(bytes)])
-        + packing
-        + schedule.partial_sums() as f64 / costs.adding_rate
+        + slowest([busiest, costs.traffic * target.memory_cycles(filters.memory_bytes())])
+        + filters.packing_cycles(target)
+        + filters.partial_sums() as f64 / costs.adding_rate
 }

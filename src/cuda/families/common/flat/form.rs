@@ -6,17 +6,16 @@ use super::axis::FlatAxis;
 use super::view::{Mixing, View};
 use crate::Result;
 use crate::backend::Sizes;
-use crate::cuda::families::common::hopper;
 use crate::cuda::families::common::implicit_gemm::largest_offset;
-use crate::cuda::families::common::target::Target;
+use crate::cuda::families::common::target::uses_tensor_cores;
 use crate::cuda::program::LaunchBuilder;
 use crate::error::require;
 use crate::problem::{Axis, ConvPass, ConvProblem, Operand};
 
 /// Whether the flat families are worth asking.
-pub fn applies(conv: &ConvProblem, target: Target) -> bool {
+pub fn applies(conv: &ConvProblem) -> bool {
     let depthwise = conv.groups > 1 && conv.in_channels == 1;
-    hopper::applies(conv.numerics, target) && !depthwise
+    uses_tensor_cores(conv.numerics) && !depthwise
 }
 
 /// Whether there is enough to multiply to pay for a second launch.
@@ -63,6 +62,7 @@ impl Flat {
         sizes: Sizes,
         target_bytes: usize,
     ) -> Result<Self> {
+        require(uses_tensor_cores(conv.numerics), "the type has no tensor-core product")?;
         require(conv.groups.is_multiple_of(folding.merged), "the groups do not merge evenly")?;
         require([1, 2, 4, 8].contains(&folding.vector), "no such vector")?;
         let conv = with_pointwise_axes_joined(conv);

@@ -3,7 +3,7 @@
 use super::form::Flat;
 use super::gather::Gather;
 use super::view::View;
-use crate::cuda::families::common::hopper::slowest;
+use crate::cuda::families::common::cost::slowest;
 use crate::cuda::families::common::target::{Target, UNIT_BYTES};
 use crate::cuda::program::{Buffer, Grid, Program};
 

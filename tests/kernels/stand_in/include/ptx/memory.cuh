@@ -54,6 +54,10 @@ void copy_async(void* target, const void* source, bool exists) {
   for (u32& word : static_cast<Words*>(target)->at) word = ~0u;
 }
 
+inline void copy_unit_if(bool condition, void* target, const void* source, bool exists = true) {
+  if (condition) copy_async<sizeof(Unit)>(target, source, exists);
+}
+
 inline void commit_copies() { ++stand_in::own_copies().group; }
 
 template <int PENDING>

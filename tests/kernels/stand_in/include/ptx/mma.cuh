@@ -17,6 +17,6 @@ void mma(Format format, float* sums, const Unit& a, u32 b0, u32 b1);
 }  // namespace stand_in
 
 template <class Factor>
-void mma(float (&sums)[4], const Unit& a, u32 b0, u32 b1) {
+void mma(float* sums, const Unit& a, u32 b0, u32 b1) {
   stand_in::mma(stand_in::FORMAT<Factor>, sums, a, b0, b1);
 }

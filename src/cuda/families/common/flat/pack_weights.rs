@@ -1,14 +1,14 @@
-//! The launch that puts weights in the order that `hopper_conv/conv.cu` copies in bulk.
+//! The launch that puts weights in the order that a kernel copies as they lie.
 
-use crate::cuda::families::common::flat::Flat;
+use super::form::Flat;
 use crate::cuda::families::common::hopper::L2_BYTES;
-use crate::cuda::families::common::{Target, UNIT_BYTES};
+use crate::cuda::families::common::target::{Target, UNIT_BYTES};
 use crate::cuda::program::{Buffer, Grid, Program};
 use crate::problem::{ConvPass, Operand};
 
 const THREADS: usize = 256;
 
-/// How `hopper_conv/conv.cu` cuts the weights.
+/// How a kernel cuts the weights.
 #[derive(Debug, Clone, Copy)]
 pub struct WeightTiles {
     pub rows: usize,
@@ -34,7 +34,7 @@ impl WeightTiles {
             + target.costs.packing.weight_traffic * target.memory_cycles(evicted)
     }
 
-    /// Appends `hopper_conv/pack_weights.cu`.
+    /// Appends `common/flat/pack_weights.cu`.
     pub fn pack(&self, program: &mut Program, flat: &Flat, target: Target) -> Buffer {
         let conv = &flat.conv;
         let total = self.total_units(flat);
@@ -49,7 +49,7 @@ impl WeightTiles {
         let turn = |i: usize| order.iter().filter(|&&other| other < order[i]).count();
         let largest = total.max(conv.span(Operand::Weight));
         let mut launch =
-            target.launch("pack_weights", "hopper_conv/pack_weights.cu", conv.numerics, largest);
+            target.launch("pack_weights", "common/flat/pack_weights.cu", conv.numerics, largest);
         flat.describe_filter(&mut launch);
         launch
             .constant("MERGED", flat.folding.merged)

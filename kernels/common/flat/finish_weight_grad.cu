@@ -1,4 +1,4 @@
-// The partial sums of weight_grad.cu -> weight gradient[K, C, T, R, S], dense in any order.
+// The partial sums of filter_rows.cuh -> weight gradient[K, C, T, R, S], dense in any order.
 //
 // A thread adds the splits of four filters at one element. Threads follow the result's memory.
 //
@@ -6,8 +6,8 @@
 //   SLICES, p.splits, p.partials, p.rows, p.columns
 //   FILTERS, MERGED, p.groups             of one group, the groups that ran as one, and all
 //   FILTERS_FASTEST, CHANNELS_FASTEST, p.result, p.stride
+#include "common/flat/filter_rows.cuh"
 #include "common/split_k/add_parts.cuh"
-#include "hopper_weight_grad/filter_rows.cuh"
 #include "ptx/grid.cuh"
 
 constexpr int CHANNELS = Source::channels / MERGED;

@@ -1,6 +1,16 @@
-// The jobs of conv.cu, and the epilogue of each.
+// The jobs of a forward pass or a data gradient over flat pixels, and the epilogue of each.
+//
+//   target[row, pixel] = sum over (channel, tap) of
+//                        weights[row, channel, tap] * source[channel, pixel + shift(tap)]
 //
 // Expects
+//   p.source, p.target                    the two views
+//   p.packed_weights                      from pack_weights.cu
+//   p.packed_source, p.packed_units,      from pack_pixels.cu, if that has run
+//   p.packed_pixels
+//   UNITS, STAGE_PIXELS                   a stage of the source
+//   KEEPS_PLACES                          whether its loads keep their addresses in registers
+//   p.lead, p.tap_shift                   the shift of the first tap, and of each axis's next
 //   SHARING, ROW_BLOCKS, WIDTH            a consumer's share of a tile: blocks of 64 rows, by
 //                                         pixels
 //   p.slices, p.groups, p.row_tiles, p.pixel_tiles, p.image_period, p.jobs
@@ -10,7 +20,8 @@
 //   FINISHES_RUNS                         whether the epilogue comes after shared memory
 #pragma once
 
-#include "hopper_conv/scatter.cuh"
+#include "common/flat/gather.cuh"
+#include "common/flat/scatter.cuh"
 
 using Source = Params::Source;
 using Target = Params::Target;
@@ -24,6 +35,32 @@ constexpr int TAP_GROUPS = Params::taps(0) * Params::taps(1) * Params::taps(2) /
 using Sums = float[ROW_BLOCKS][WIDTH / 2];
 
 // A chunk is UNITS units of one outer phase of the source.
+DEVICE Group group_of(int chunk, int unit) {
+  return {Index(u32(chunk) % Source::outer_phases),
+          Index(u32(chunk) / Source::outer_phases * UNITS + unit)};
+}
+
+DEVICE Index shift_of(const Params& p, Index tap) {
+  Index shift = 0;
+#pragma unroll
+  for (int axis = 2; axis >= 0; --axis) shift += take_digit(tap, p.taps(axis)) * p.tap_shift(axis);
+  return shift;
+}
+
+// Whether a stage's taps make a box of the filter, so that every stage has the same shifts from its
+// first tap's.
+DEVICE constexpr bool stages_are_boxes(int axis = 2, Index taps = STAGE_TAPS) {
+  return Params::taps(axis) % taps == 0 ||
+         (taps % Params::taps(axis) == 0 && stages_are_boxes(axis - 1, taps / Params::taps(axis)));
+}
+
+// Of tap `tap` of the stage of weights `group`.
+DEVICE int stage_shift(const Params& p, int group, int tap) {
+  constexpr bool IS_BOX = stages_are_boxes();
+  const int first = group * STAGE_TAPS;
+  return p.lead + (IS_BOX ? shift_of(p, first) + shift_of(p, tap) : shift_of(p, first + tap));
+}
+
 struct Job {
   Index slice;  // Names the rows' weights.
   Index group, phase, first_row, first_pixel, split, image;
@@ -47,6 +84,17 @@ struct Job {
   DEVICE u32 taps_of(int chunk) const {
     return MASKED ? Params::tap_mask(phase * Source::outer_phases + chunk % Source::outer_phases)
                   : 1;
+  }
+
+  DEVICE const Unit* packed_weights(const Params& p, int chunk, int group) const {
+    const Index stage = (slice * CHUNKS + chunk) * TAP_GROUPS + group;
+    return p.packed_weights + stage * (STAGE_TAPS * UNITS * TILE_ROWS);
+  }
+
+  DEVICE const Unit* packed_source(const Params& p, int chunk) const {
+    const Group first = group_of(chunk, 0);
+    const Index line = (group * Source::outer_phases + first.outer) * p.packed_units + first.unit;
+    return p.packed_source + line * p.packed_pixels + first_pixel;
   }
 
   template <class Visit>
@@ -101,17 +149,19 @@ class TileStore {
   DEVICE void finish(const Job& job, const Sums& sums) {
     for_each_block(job, [&](int block, const auto& rows) {
       const Index first_pixel = job.first_pixel + pixel;
-      float biases[2];
-      Epilogue::Terms terms[2];
+      constexpr int HALVES = 2 * WARP_SLABS;
+      const int first = WARP_SLABS == 1 ? threadIdx.x % WARPGROUP / 32 * 16 : 0;
+      float biases[HALVES];
+      Epilogue::Terms terms[HALVES];
 #pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        const int position = threadIdx.x % WARPGROUP / 32 * 16 + half * 8 + threadIdx.x % 32 / 4;
+      for (int half = 0; half < HALVES; ++half) {
+        const int position = first + half * 8 + threadIdx.x % 32 / 4;
         const Index channel = channel_of(rows, PAIRS_ROWS ? paired_row(position) : position);
         biases[half] = SPLIT ? 0 : bias_of(p_, 0, channel);
         if (!SPLIT && !BY_RUNS) terms[half] = Epilogue::terms_of(p_, channel);
       }
       const auto biased = [&](int i) {
-        return HAS_BIAS && !SPLIT ? sums[block][i] + biases[i / 2 % 2] : sums[block][i];
+        return HAS_BIAS && !SPLIT ? sums[block][i] + biases[i / 2 % HALVES] : sums[block][i];
       };
       if constexpr (BY_RUNS) {
         out_.template finish<WIDTH>(p_, p_.target, rows, first_pixel,
@@ -120,7 +170,7 @@ class TileStore {
         void* tensor = SPLIT ? (void*)(p_.partials + job.split * p_.elements) : p_.result;
         out_.template put<WIDTH>(p_, p_.target, (Stored*)tensor, rows, first_pixel, [&](int i) {
           const auto value_of = [&](int, int) { return biased(i); };
-          const auto terms_of = [&](int) { return terms[i / 2 % 2]; };
+          const auto terms_of = [&](int) { return terms[i / 2 % HALVES]; };
           return SPLIT ? biased(i) : Epilogue::evaluate<1>(p_, {}, value_of, terms_of).at[0][0];
         });
       }
@@ -130,7 +180,7 @@ class TileStore {
   // Every image gets each warp's parts, one for each mixed phase, if only of zeros. With sums, a
   // block's tiles have the same rows, and go through the images in order.
   DEVICE void write_sums_before(Index end) {
-    constexpr int WARPS = SHARING == Sharing::rows ? 4 : 8;
+    constexpr int WARPS = SHARING == Sharing::rows || THREADS == WARPGROUP ? 4 : 8;
     constexpr Index PHASES = Target::folded_channels / Target::channels;
     const Index warp = blockIdx.x / (p_.groups * p_.row_tiles) * WARPS + threadIdx.x / 32 % WARPS;
 #pragma unroll 1

@@ -1,8 +1,8 @@
-//! The host's side of `hopper_conv/scatter.cuh`: who stores what, at what cost.
+//! The host's side of `common/flat/scatter.cuh`: who stores what, at what cost.
 
-use crate::cuda::families::common::Target;
-use crate::cuda::families::common::flat::{View, lines_touched};
-use crate::cuda::families::common::hopper::WARPGROUP;
+use super::gather::lines_touched;
+use super::view::View;
+use crate::cuda::families::common::target::{Target, WARPGROUP};
 
 /// A warpgroup's stores of 64 folded channels.
 #[derive(Debug, Clone, Copy)]
@@ -10,23 +10,27 @@ pub struct Scatter {
     view: View,
     /// Of a value in shared memory.
     staged_bytes: usize,
+    /// Whether `stmatrix` stages the values.
+    by_matrices: bool,
     pub line_threads: usize,
 }
 
 impl Scatter {
     /// With `owns_channels`, a warp lies as `common/fusion/warp_channels.cuh` wants it, if it can.
-    pub fn new(view: &View, staged_bytes: usize, owns_channels: bool) -> Self {
+    pub fn new(view: &View, staged_bytes: usize, owns_channels: bool, target: Target) -> Self {
         let fewest = WARPGROUP * view.vector * staged_bytes / 128;
         let adjoining = (view.run / view.adjacent).next_power_of_two().min(8);
         let adjoining = if owns_channels { 8 } else { adjoining };
         let line_threads = if view.lines_adjoin() { fewest.max(adjoining) } else { fewest };
-        Self { view: *view, staged_bytes, line_threads }
+        let by_matrices =
+            target.gpu.is_hopper() && staged_bytes == 2 && [1, 8].contains(&view.adjacent);
+        Self { view: *view, staged_bytes, by_matrices, line_threads }
     }
 
-    /// Whether a fragment's lanes should each hold two adjacent channels. Whole units of 16-bit
-    /// channels are transposed by an instruction instead.
+    /// Whether a fragment's lanes should each hold two adjacent channels. `stmatrix` transposes
+    /// whole units instead.
     pub fn pairs_rows(&self) -> bool {
-        self.view.adjacent > 1 && (self.view.adjacent, self.staged_bytes) != (8, 2)
+        self.view.adjacent > 1 && !self.by_matrices
     }
 
     /// A line of one batch. Its margin spreads the lines over the banks, for the fragments' stores
@@ -49,8 +53,8 @@ impl Scatter {
         let warp_stores =
             (64 * width * view.bytes * view.span()) as f64 / (32 * view.access_bytes()) as f64;
         let lines = lines_touched(view, self.line_threads, WARPGROUP, target);
-        let by_matrices = self.staged_bytes == 2 && [1, 8].contains(&view.adjacent);
-        let staging = width as f64 * if by_matrices { costs.matrix_staging } else { costs.staging };
+        let staging =
+            width as f64 * if self.by_matrices { costs.matrix_staging } else { costs.staging };
         let placing = if view.is_irregular() { costs.placing } else { 0.0 };
         // Stores with gaps between the lanes leave L2 to merge parts of sectors.
         let gaps = if !view.lines_adjoin() && view.lane_bytes() > view.access_bytes() {

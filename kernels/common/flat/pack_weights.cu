@@ -1,5 +1,5 @@
 // weight[K, C, T, R, S], with any strides -> packed[slice][chunk][tap][unit][row][16 bytes], which
-// conv.cu copies in bulk. A thread makes one unit.
+// a convolution's kernel copies as it lies. A thread makes one unit.
 //
 // A row and a channel each have their phases, and with the tap those name one element of the
 // filter, or none. Merged groups make a matrix of diagonal blocks. The tile's sizes are run-time

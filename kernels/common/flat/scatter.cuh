@@ -1,4 +1,8 @@
-// A warpgroup's 64 folded channels by WIDTH flat pixels, from `wgmma`'s fragments to a tensor.
+// A warpgroup's 64 folded channels by WIDTH flat pixels, from tensor cores' fragments to a tensor.
+//
+// A *slab* is 16 rows. After `wgmma` each warp has one slab of all the pixels. After `mma` it has
+// all four slabs of every fourth 8 pixels. Either way, a lane's values go by fours through the
+// slabs, and then along the pixels.
 //
 // They pass through shared memory, BATCH pixels at a time, as lines of `[pixel][adjacent channel]`,
 // which is how they lie in the tensor. If PAIRS_ROWS, the weights were packed so that each lane
@@ -8,13 +12,13 @@
 // that lie as the tensors which it loads do.
 //
 // Expects
-//   PAIRS_ROWS, STAGING_LINE_BYTES
+//   WARP_SLABS, PAIRS_ROWS, STAGING_LINE_BYTES
 //   MAY_STREAM, p.streams_result          whether L2 should drop the result first
 #pragma once
 
 #include "common/flat/view.cuh"
 #include "common/fusion/warp_channels.cuh"
-#include "common/hopper/pipeline.cuh"
+#include "ptx/barrier.cuh"
 
 template <class View, class Stored>
 class Scatter {
@@ -24,6 +28,7 @@ class Scatter {
   static constexpr int PASSES = BATCH / VECTOR / Threads::RUN_THREADS;
   static constexpr int STEPS = LINES / Threads::LINE_THREADS;
   static constexpr int RUN = VECTOR * ADJACENT, RUN_BYTES = RUN * sizeof(Stored);
+  static constexpr int STAGED_PIXELS = WARP_SLABS == 1 ? 16 : 32;
   using Bits = Choose<sizeof(Stored) == 2, u16, u32>;
   template <int BYTES>
   using Words = Choose<BYTES == 2, u16, Vector<u32, ceil_div(BYTES, 4)>>;
@@ -131,13 +136,19 @@ class Scatter {
 
   template <int WIDTH, class ValueOf>
   DEVICE void stage_batch(int first, ValueOf value_of) const {
-    sync_warpgroup(barrier_);
+    sync();
 #pragma unroll
-    for (int pixel = 0; pixel < BATCH; pixel += 16) {
+    for (int pixel = 0; pixel < BATCH; pixel += STAGED_PIXELS) {
       if (first + pixel >= WIDTH) break;
       stage(pixel, [&](int i) { return value_of((first + pixel) / 2 + i); });
     }
-    sync_warpgroup(barrier_);
+    sync();
+  }
+
+  // A barrier that is named at run time counts as all 16, which would keep other blocks out.
+  DEVICE void sync() const {
+    if (WARP_SLABS == 1) return sync_warpgroup(barrier_);
+    barrier_ == 1 ? sync_warpgroup(1) : sync_warpgroup(2);
   }
 
   DEVICE u8* place(int row, int pixel) const {
@@ -145,24 +156,24 @@ class Scatter {
            (pixel * ADJACENT + row % ADJACENT) * sizeof(Stored);
   }
 
-  // Stages the warp's 16 rows of 16 pixels.
+  // Stages the warp's part of STAGED_PIXELS pixels.
   template <class ValueOf>
   DEVICE void stage(int first_pixel, ValueOf value_of) const {
-    const u32 lane = threads_.member % 32, first_row = threads_.member / 32 * 16;
-    if constexpr (sizeof(Stored) == 2 && (ADJACENT == 1 || ADJACENT == 8)) {
+    const u32 lane = threads_.member % 32, warp = threads_.member / 32;
+    if constexpr (WARP_SLABS == 1 && sizeof(Stored) == 2 && (ADJACENT == 1 || ADJACENT == 8)) {
       Unit pairs;
 #pragma unroll
       for (int i = 0; i < 4; ++i)
         pairs.at[i] = narrow_pair<Stored>(value_of(2 * i), value_of(2 * i + 1));
-      const int row = first_row + lane / 8 % 2 * 8, pixel = first_pixel + lane / 16 * 8;
+      const int row = warp * 16 + lane / 8 % 2 * 8, pixel = first_pixel + lane / 16 * 8;
       if (ADJACENT == 1) store_matrices(shared_address(place(row + lane % 8, pixel)), pairs);
       if (ADJACENT == 8)
         store_matrices_transposed(shared_address(place(row, pixel + lane % 8)), pairs);
     } else {
 #pragma unroll
-      for (int i = 0; i < 8; i += 4) {
-        const int row = first_row + lane / 4 * (PAIRS_ROWS ? 2 : 1),
-                  pixel = first_pixel + 2 * i + lane % 4 * 2;
+      for (int i = 0; i < STAGED_PIXELS / 2; i += 4) {
+        const int row = (WARP_SLABS == 1 ? warp : i / 4) * 16 + lane / 4 * (PAIRS_ROWS ? 2 : 1),
+                  pixel = first_pixel + (WARP_SLABS == 1 ? i / 4 : warp) * 8 + lane % 4 * 2;
         const float a = value_of(i), b = value_of(i + 1), c = value_of(i + 2), d = value_of(i + 3);
         if constexpr (!PAIRS_ROWS) {
           store(place(row, pixel), narrow<Stored>({a, b}));
