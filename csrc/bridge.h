@@ -33,6 +33,8 @@ const Frame& detached_frame() noexcept;
 
 void retain(size_t tensor) noexcept;
 void release(size_t tensor) noexcept;
+// Of the first element of a tensor that `allocate` has made.
+size_t address(size_t tensor) noexcept;
 // From the address of an at::Tensor, and to that of a new one, which takes over a reference.
 size_t unwrap_tensor(size_t wrapper) noexcept;
 size_t wrap_tensor(size_t tensor) noexcept;

@@ -142,6 +142,10 @@ const Frame& detached_frame() noexcept {
   return frame;
 }
 
+size_t address(size_t tensor) noexcept {
+  return reinterpret_cast<size_t>(reinterpret_cast<c10::TensorImpl*>(tensor)->storage().data());
+}
+
 void retain(size_t tensor) noexcept {
   if (tensor) c10::raw::intrusive_ptr::incref(reinterpret_cast<c10::TensorImpl*>(tensor));
 }

@@ -1,11 +1,13 @@
 //! The functions that the C++ shim calls.
 
+use std::cell::RefCell;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use super::ffi::{self, Frame, RawFormula, RawValue, Registration};
 use super::host::TorchHost;
 use super::interception::AtenCall;
 use super::libtorch::Libtorch;
+use super::replay::KernelCall;
 use super::values::{self, Reference};
 use crate::backend::Invocation;
 use crate::ops::{self, Backward, Location, Named, Operator, refusal};
@@ -40,11 +42,26 @@ pub unsafe fn perform(
     arguments: &[RawValue],
 ) -> Result<Vec<usize>> {
     for_the_shim(|| {
-        let operator = ops::operators().nth(index).expect("it has been registered");
+        let journal = RefCell::default();
+        let invoke = |journal| {
+            let operator = ops::operators().nth(index).expect("it has been registered");
+            // SAFETY: passed on to the caller.
+            let read = unsafe { values::read_all(frame, arguments) }?;
+            let framework =
+                Libtorch { frame, call: Some((operator, &read)), may_tune: true, journal };
+            operator.invoke(&framework, &read, differentiates)
+        };
+        if differentiates {
+            return invoke(None).map(values::give);
+        }
         // SAFETY: passed on to the caller.
-        let read = unsafe { values::read_all(frame, arguments) }?;
-        let framework = Libtorch { frame, call: Some((operator, &read)), may_tune: true };
-        operator.invoke(&framework, &read, differentiates).map(values::give)
+        let mut call = unsafe { KernelCall::new(frame, index, arguments) }?;
+        if let Some(results) = call.replay()? {
+            return Ok(results);
+        }
+        let results = invoke(Some(&journal))?;
+        call.remember(journal.take(), &results);
+        Ok(values::give(results))
     })
 }
 

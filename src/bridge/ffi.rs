@@ -155,6 +155,7 @@ mod shared {
 
         unsafe fn retain(tensor: usize);
         unsafe fn release(tensor: usize);
+        unsafe fn address(tensor: usize) -> usize;
         unsafe fn unwrap_tensor(wrapper: usize) -> usize;
         unsafe fn wrap_tensor(tensor: usize) -> usize;
         unsafe fn describe(frame: &Frame, tensor: usize) -> Result<TensorView<'_>>;

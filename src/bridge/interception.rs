@@ -3,15 +3,13 @@
 use std::cell::RefCell;
 use std::ffi::c_void;
 
-use tinyvec::TinyVec;
-
-use super::ffi::{self, Frame, RawValue, ResultLayout, ValueKind};
+use super::ffi::{self, Frame, RawValue, ResultLayout};
 use super::libtorch::Libtorch;
+use super::signature::{Signature, sign};
 use super::values::{self, torch_error};
 use crate::Result;
 use crate::cuda::driver::CallStream;
 use crate::ops::{AtenOperator, AtenSettings, AtenSubject, Framework, IValue, Tensors};
-use crate::problem::MAX_ALIGNMENT;
 use crate::registry::Device;
 use crate::routing::{Interception, Subject};
 
@@ -20,7 +18,7 @@ pub struct AtenCall<'a> {
     operator: &'static AtenOperator,
     arguments: &'a [RawValue<'a>],
     settings: AtenSettings,
-    signature: TinyVec<[i64; 80]>,
+    signature: Signature,
     /// Empty unless Naiad has run it.
     pub results: RefCell<Tensors>,
 }
@@ -54,12 +52,10 @@ impl<'a> AtenCall<'a> {
             settings.mkldnn_enabled,
         ];
         let flags = flags.into_iter().fold(0, |flags, flag| flags << 1 | i64::from(flag));
-        let mut signature = TinyVec::new();
+        let mut signature = Signature::new();
         signature.extend_from_slice(&[index as i64, flags, state.threads as i64]);
-        for argument in arguments {
-            // SAFETY: passed on to the caller.
-            unsafe { sign(frame, argument, &mut signature) }?;
-        }
+        // SAFETY: passed on to the caller.
+        unsafe { sign(frame, arguments, &mut signature, |_| ()) }?;
         Ok(Self { frame, operator, arguments, settings, signature, results: RefCell::default() })
     }
 
@@ -74,36 +70,6 @@ impl<'a> AtenCall<'a> {
         }
         Ok(values)
     }
-}
-
-/// Appends all of an argument but its tensor's values and place. A length precedes each list.
-///
-/// # Safety
-/// A tensor must be live.
-#[inline]
-unsafe fn sign(frame: &Frame, value: &RawValue, words: &mut TinyVec<[i64; 80]>) -> Result<()> {
-    let head = |length: usize| (length as i64) << 8 | i64::from(value.kind.repr);
-    match value.kind {
-        ValueKind::Tensor => {
-            // SAFETY: passed on to the caller.
-            let view = unsafe { ffi::describe(frame, value.integer as usize) };
-            let view = view.map_err(torch_error)?;
-            let alignment = (view.data | MAX_ALIGNMENT).trailing_zeros() as u8;
-            let facts = [view.element_type.repr, view.device.repr, view.device_index, alignment];
-            let name =
-                if view.element_name.is_empty() { 0 } else { view.element_name.as_ptr().addr() };
-            let facts = u32::from_le_bytes(facts).into();
-            words.extend_from_slice(&[head(view.sizes.len()), facts, name as i64]);
-            words.extend_from_slice(view.sizes);
-            words.extend_from_slice(view.strides);
-        }
-        ValueKind::Ints => {
-            words.push(head(value.integers.len()));
-            words.extend_from_slice(value.integers);
-        }
-        _ => words.extend_from_slice(&[head(0), value.integer ^ value.real.to_bits() as i64]),
-    }
-    Ok(())
 }
 
 impl Interception for AtenCall<'_> {
@@ -130,7 +96,8 @@ impl Interception for AtenCall<'_> {
         ffi::hold_device(self.frame).map_err(torch_error)?;
         ffi::stay_below_autograd(self.frame, true);
         let (operator, values) = (&self.operator.operator, &self.values()?[..]);
-        let framework = Libtorch { frame: self.frame, call: Some((operator, values)), may_tune };
+        let framework =
+            Libtorch { frame: self.frame, call: Some((operator, values)), may_tune, journal: None };
         let results = operator.invoke(&framework, values, false);
         self.results.replace(results.inspect_err(|_| ffi::forget_exception())?);
         Ok(())

@@ -1,21 +1,32 @@
 //! The operators' framework, made of a frame of the C++ shim.
 
+use std::cell::RefCell;
 use std::sync::LazyLock;
 
 use super::ffi::{self, Frame, RawFormula, SymbolicOperation};
 use super::host::TorchHost;
 use super::values::{self, Reference, element_type, lend, lend_all, torch_error};
-use crate::backend::Invocation;
+use crate::backend::{Invocation, Operands};
 use crate::ops::{
-    self, Arithmetic, CheckedProblem, Formula, Framework, IValue, Operator, Precision, Tensor,
-    Tensors,
+    self, Arithmetic, CheckedProblem, Dims, Formula, Framework, IValue, Operator, Precision,
+    Tensor, Tensors,
 };
-use crate::problem::DType;
+use crate::problem::{DType, Problem};
+use crate::registry::Device;
 use crate::{Error, Result, registry};
 
 /// NVIDIA's libraries never use TF32 when this variable is 0, whatever the program has asked for.
 static TF32_IS_OVERRIDDEN: LazyLock<bool> =
     LazyLock::new(|| std::env::var_os("NVIDIA_TF32_OVERRIDE").is_some_and(|value| value == "0"));
+
+/// What a kernel has asked of libtorch.
+#[derive(Default)]
+pub struct Journal {
+    /// Each tensor's address, with the arguments that made it.
+    pub allocations: Vec<(usize, (Dims, DType, bool))>,
+    pub runs: Vec<(Device, Problem, Operands)>,
+    pub has_dispatched: bool,
+}
 
 pub struct Libtorch<'a> {
     pub frame: &'a Frame,
@@ -23,16 +34,24 @@ pub struct Libtorch<'a> {
     pub call: Option<(&'a Operator, &'a [IValue<'a>])>,
     /// Whether PyTorch's and Naiad's switches for tuning are followed.
     pub may_tune: bool,
+    pub journal: Option<&'a RefCell<Journal>>,
 }
 
 impl<'a> Libtorch<'a> {
     pub fn without_call(frame: &'a Frame) -> Self {
-        Self { frame, call: None, may_tune: true }
+        Self { frame, call: None, may_tune: true, journal: None }
+    }
+
+    fn note(&self, write: impl FnOnce(&mut Journal)) {
+        if let Some(journal) = self.journal {
+            write(&mut journal.borrow_mut());
+        }
     }
 }
 
 impl Framework for Libtorch<'_> {
     fn dispatch(&self, name: &'static str, arguments: &[IValue]) -> Result<Tensors> {
+        self.note(|journal| journal.has_dispatched = true);
         let results = values::dispatch(self.frame, name, arguments)?;
         // SAFETY: each carries a reference.
         unsafe { values::take(self.frame, results) }
@@ -55,7 +74,10 @@ impl Framework for Libtorch<'_> {
         let tensor = ffi::allocate(self.frame, sizes, element_type(dtype), channels_last);
         // SAFETY: a new tensor carries a reference.
         let reference = unsafe { Reference::take(tensor.map_err(torch_error)?) };
-        reference.ok_or_else(|| Error::Internal("no tensor was made".into()))?.describe(self.frame)
+        let reference = reference.ok_or_else(|| Error::Internal("no tensor was made".into()))?;
+        let tensor = reference.describe(self.frame)?;
+        self.note(|it| it.allocations.push((tensor.data, (sizes.into(), dtype, channels_last))));
+        Ok(tensor)
     }
 
     fn precision(&self) -> Result<Precision> {
@@ -68,6 +90,7 @@ impl Framework for Libtorch<'_> {
     }
 
     fn run(&self, job: CheckedProblem) -> Result<()> {
+        self.note(|journal| journal.runs.push((job.device, *job.problem, *job.operands)));
         let upcoming = || {
             let (Some((operator, values)), Ok(precision)) = (self.call, self.precision()) else {
                 return Vec::new();

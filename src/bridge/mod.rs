@@ -8,6 +8,8 @@ mod interception;
 #[cfg(all(feature = "tch", libtorch_cuda))]
 mod keep_cuda;
 mod libtorch;
+mod replay;
+mod signature;
 #[cfg(feature = "tch")]
 pub(crate) mod tch_calls;
 mod values;

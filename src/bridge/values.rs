@@ -41,6 +41,11 @@ impl Reference {
         }
     }
 
+    /// The tensor's address, with this reference.
+    pub fn give(self) -> usize {
+        std::mem::ManuallyDrop::new(self).0.get()
+    }
+
     pub fn describe(self, frame: &Frame) -> Result<Tensor> {
         // SAFETY: the tensor is live, and the view is copied before the frame is used again.
         let view = unsafe { ffi::describe(frame, self.0.get()) }.map_err(torch_error)?;

@@ -28,4 +28,4 @@ pub use framework::{
 pub use intercepted::{AtenOperator, AtenSettings, AtenSubject, aten_operator};
 pub use list::{operator_named, operators};
 pub use operator::Operator;
-pub use tensor::{Description, Location, Tensor};
+pub use tensor::{Description, Dims, Location, Tensor};
