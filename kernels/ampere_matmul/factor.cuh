@@ -26,6 +26,9 @@ class FactorStage {
 
  public:
   static constexpr int BYTES = Lines::BYTES;
+  // `ldmatrix` transposes 16-bit values only. So a lane loads two neighbours, and takes them for
+  // its two rows of a slab, or for its column of both strips.
+  static constexpr bool IS_PAIRED = TRANSPOSED && sizeof(Element) == 4;
 
   // Starts the copies. What lies past the end of either range becomes zero.
   static DEVICE void copy(u8* stage, const Element* data, Index pitch, Range outer, Range depth) {
@@ -63,12 +66,13 @@ class FactorStage {
       fragment =
           load_matrices_transposed(shared_address(stage) + own + unit * 8 * Lines::LINE_BYTES);
     } else {
-      // `ldmatrix` transposes 16-bit values only.
 #pragma unroll
-      for (int matrix = 0; matrix < 4; ++matrix) {
-        const u32 at = outer + outer_of(matrix) + lane / 4;
-        const u32 own = Lines::offset(at / 4, unit_of(matrix) * 4 + lane % 4) + at % 4 * 4;
-        fragment.at[matrix] = load<u32>(stage + own + unit * 4 * Lines::LINE_BYTES);
+      for (int half = 0; half < 2; ++half) {
+        const u32 at = outer + lane / 4 * 2;
+        const u32 own = Lines::offset(at / 4, half * 4 + lane % 4) + at % 4 * 4;
+        const auto pair = load<Vector<u32, 2>>(stage + own + unit * 4 * Lines::LINE_BYTES);
+        fragment.at[IS_SLAB ? 2 * half : half] = pair.at[0];
+        fragment.at[IS_SLAB ? 2 * half + 1 : half + 2] = pair.at[1];
       }
     }
     return to_factors(fragment);

@@ -24,7 +24,7 @@ constexpr int WARP_ROWS = TILE_ROWS / ROW_WARPS;
 constexpr int WARP_COLUMNS = TILE_COLUMNS / (THREADS / 32 / ROW_WARPS);
 constexpr int SLABS = WARP_ROWS / 16, STRIPS = PRODUCTS * WARP_COLUMNS / 8;
 using WarpFragments = Fragments<SLABS, STRIPS>;
-using Out = SlabStore<WARP_COLUMNS>;
+using Out = SlabStore<WARP_COLUMNS, Input::IS_PAIRED, Weight::IS_PAIRED>;
 static_assert(THREADS / 32 * Out::BYTES <= SHARED_BYTES, "the epilogue must fit");
 
 struct Tile {

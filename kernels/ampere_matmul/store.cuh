@@ -9,7 +9,8 @@
 
 #include "common/fusion/epilogue.cuh"
 
-template <int COLUMNS>
+// See `IS_PAIRED` in factor.cuh.
+template <int COLUMNS, bool PAIRS_ROWS, bool PAIRS_COLUMNS>
 class SlabStore {
   static constexpr int RUNS = COLUMNS / VECTOR;
   static constexpr int LANES = RUNS > 16 ? 32 : RUNS > 8 ? 16 : RUNS > 4 ? 8 : RUNS > 2 ? 4 : 2;
@@ -79,10 +80,17 @@ class SlabStore {
   DEVICE void stage(const float* sums) const {
     __syncwarp();
 #pragma unroll
-    for (int pair = 0; pair < PRODUCTS * COLUMNS / 4; ++pair) {
-      const int product = pair / (COLUMNS / 4), strip = pair % (COLUMNS / 4) / 2;
-      store(staged(product, pair % 2 * 8 + lane() / 4, strip * 8 + lane() % 4 * 2),
-            Vector<float, 2>{sums[2 * pair], sums[2 * pair + 1]});
+    for (int n = 0; n < PRODUCTS * COLUMNS / 8; ++n) {
+      const int half = n % 2, product = n / 2 * 16 / COLUMNS, column = n / 2 * 16 % COLUMNS;
+      const int row = PAIRS_ROWS ? lane() / 4 * 2 + half : half * 8 + lane() / 4;
+      const float *left = sums + n / 2 * 8 + 2 * half, *right = left + 4;
+      float* target = staged(product, row, column + lane() % 4 * (PAIRS_COLUMNS ? 4 : 2));
+      if constexpr (PAIRS_COLUMNS) {
+        store(target, Vector<float, 4>{left[0], right[0], left[1], right[1]});
+      } else {
+        store(target, Vector<float, 2>{left[0], left[1]});
+        store(target + 8, Vector<float, 2>{right[0], right[1]});
+      }
     }
     __syncwarp();
   }

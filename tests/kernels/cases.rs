@@ -65,7 +65,7 @@ const CONVOLUTIONS: &[&str] = &[
     "f16 nhwc batch=3 in=72 out=24 size=15x18 filter=3x1 stride=2 pad=1x0 varying nan sm=89",
     "bf16 batch=2 in=3 out=40 size=30x28 filter=7 stride=2 pad=3 bias sm=89",
     "bf16 nhwc batch=2 groups=4 in=8 out=16 size=3x9x10 filter=2x3x3 pad=1 input=far sm=80",
-    "tf32 batch=4 in=136 out=40 size=7x7 filter=1 bias sm=89 multiprocessors=108",
+    "tf32 nchw|nhwc batch=4 in=136 out=40 size=7x7 filter=1 bias sm=89 multiprocessors=108",
 ];
 
 const PRODUCTS: &[&str] = &[

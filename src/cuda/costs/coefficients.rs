@@ -147,33 +147,40 @@ coefficients! {
     }
     // The three families on `mma.sync`.
     ampere: AmpereCosts {
-        product,       // Each `mma.sync`, on a scheduler's tensor core
-        product_issue, // Issuing one
-        matrix_load,   // Each `ldmatrix`, in shared memory
-        load_issue,    // Issuing one
-        rounding,      // Rounding its values to TF32
-        copy,          // Issuing a `cp.async`
-        placing,       // More for each pixel that a thread places
-        gather_issue,  // Weight of issuing a gather
-        wavefront,     // Weight of a gather's wavefronts
-        half_lines,    // Factor on loading lines of 64 bytes
-        l2_traffic,    // Weight of the bytes from L2
-        barrier,       // The wait at a step's barrier
-        exposed_issue, // The share of issuing loads for which a block's tensor cores idle
-        read,          // The wait for each set of fragments
-        latency,       // A load from memory
-        start,         // A block's time before its first product
-        stores,        // Weight of its epilogue
-        two_stores,    // Factor on that with two warpgroups
-        shared_stores, // The share of it that other blocks cannot use
-        slab_store,    // Storing a product's fragment
-        partial_store, // Storing a weight gradient's fragment
-        overlap,       // The share of a block's waits that shows beside other blocks
-        unhidden,      // That of what they are too few to hide
-        evening,       // The power by which a last wave costs less than a whole one
-        launch,        // The launches
-        traffic,       // Bytes of memory for each of the tensors'
-        adding_rate,   // A weight gradient's partial sums added in a cycle
+        product,        // Each `mma.sync`, on a scheduler's tensor core
+        product_issue,  // Issuing one
+        matrix_load,    // Each `ldmatrix`, in shared memory
+        load_issue,     // Issuing one
+        rounding,       // Rounding its values to TF32
+        copy,           // Issuing a `cp.async`
+        line_copy,      // That of a product's factor, whose address is nearly known
+        placing,        // More for each pixel that a thread places
+        gather_issue,   // Weight of issuing a gather
+        wavefront,      // Weight of a gather's wavefronts
+        gaps,           // Weight of what it draws from L2 and does not need
+        half_lines,     // Factor on loading lines of 64 bytes
+        l2_traffic,     // Weight of the bytes from L2
+        barrier,        // The wait at a step's barrier
+        masked_step,    // Finding the next tap that has weights
+        exposed_issue,  // The share of issuing loads for which a block's tensor cores idle
+        read,           // The wait for each set of fragments
+        latency,        // A load from memory
+        gather_latency, // That of a gather
+        queueing,       // The share of its time in L2 for which its block waits
+        stash,          // The wait for its stores
+        start,          // A block's time before its first product
+        stores,         // Weight of its epilogue
+        two_stores,     // Factor on that with two warpgroups
+        shared_stores,  // The share of it that other blocks cannot use
+        slab_store,     // Storing a product's fragment
+        partial_store,  // Storing a weight gradient's fragment
+        overlap,        // The share of a block's waits that shows beside other blocks
+        unhidden,       // That of what they are too few to hide
+        evening,        // The power by which a last wave costs less than a whole one
+        launch,         // The launches
+        traffic,        // Bytes of memory for each of the tensors'
+        few_warps,      // More, if each multiprocessor runs one warp
+        adding_rate,    // A weight gradient's partial sums added in a cycle
     }
     portable: PortableCosts {
         unit_rate,     // Whole units loaded in a cycle

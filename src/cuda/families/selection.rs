@@ -23,7 +23,7 @@ pub fn candidates(problem: &Problem, sizes: Sizes, gpu: &Gpu) -> Vec<Config> {
     let suits = |config: &Config| program(problem, config, sizes, gpu).is_ok();
     // The guess is made for the problem's class of sizes, which keeps a layer on a few kernels.
     let own = unfused::fusable_part(problem);
-    let typical = size_class::typical(&own, sizes);
+    let typical = size_class::typical(&own, target);
     let mut proposed = ranked(&typical, target);
     if let Problem::Matmul(_) = problem {
         proposed.truncate(1);

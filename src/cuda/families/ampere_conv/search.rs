@@ -87,22 +87,24 @@ fn shapes(flat: &Flat, is_fixed: bool) -> Vec<AmpereConvTiles> {
 
 pub fn cycles(schedule: &AmpereConvSchedule, target: Target) -> f64 {
     let AmpereConvSchedule { ref jobs, occupancy, warp, ref source, stages } = *schedule;
-    let (chunks, taps) = jobs.work();
+    let (costs, (chunks, taps)) = (&target.costs.ampere, jobs.work());
     let chunk_steps = taps / stages.taps as f64;
     let weight_units =
         (stages.taps * jobs.tap_bytes() / UNIT_BYTES * warp.slabs / (4 * jobs.tile.blocks)) as f64;
-    let weight_copies = target.costs.ampere.copy * weight_units / occupancy.threads() as f64;
-    let lead = (stages.weights - 1) as f64;
+    let weight_copies = costs.copy * weight_units / occupancy.threads() as f64;
+    let gathers = if source.is_gathered() { 1.0 / chunk_steps } else { 0.0 };
     let step = StepWork {
         depth: (stages.taps * jobs.tile.units / 2) as f64,
-        bytes: (weight_units + source.units as f64 / chunk_steps) * UNIT_BYTES as f64,
+        bytes: weight_units * UNIT_BYTES as f64 + source.drawn_bytes(target) / chunk_steps,
         issue: weight_copies + source.issue_cycles(target) / chunk_steps,
         wavefronts: weight_units / 8.0 + source.wavefronts(target) / chunk_steps,
-        lead: if source.is_gathered() { lead.min(chunk_steps) } else { lead },
+        latency: (costs.latency / (stages.weights - 1) as f64).max(costs.gather_latency * gathers),
+        wait: source.stall_cycles(target) / chunk_steps
+            + if jobs.masks.is_some() { costs.masked_step } else { 0.0 },
     };
     // Two warpgroups store side by side, and get in each other's way.
-    let stores = jobs.store_cycles(target)
-        * if occupancy.warps > 4 { target.costs.ampere.two_stores } else { 1.0 };
+    let stores =
+        jobs.store_cycles(target) * if occupancy.warps > 4 { costs.two_stores } else { 1.0 };
     let work = BlockWork { occupancy, warp, steps: chunks * chunk_steps, step, stores };
     work.cycles(jobs.count(), jobs.memory_bytes(), target)
         + jobs.other_cycles(target)

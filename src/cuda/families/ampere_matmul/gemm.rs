@@ -1,10 +1,11 @@
 //! A product whose factors `cp.async` can read, in place or after copies.
 
+use crate::cuda::families::common::conv_tensor::pointwise_factors;
 use crate::cuda::families::common::factor::Factor;
 use crate::cuda::families::common::fusion::Epilogue;
 use crate::cuda::families::common::packing::Copies;
 use crate::cuda::families::common::unit_elements;
-use crate::problem::{MatmulProblem, Numerics};
+use crate::problem::{Numerics, Problem};
 
 /// `[rows, depth]` by `[columns, depth]`, once or, when gated, twice.
 #[derive(Debug, Clone)]
@@ -24,10 +25,24 @@ pub struct LinedGemm {
 }
 
 impl LinedGemm {
-    /// A copy keeps the order that its factor has, unless a gate's two weights differ.
-    pub fn of(matmul: &MatmulProblem) -> Self {
-        let MatmulProblem { numerics, rows, columns, depth, .. } = *matmul;
-        let (factors, products) = (Factor::of(matmul), matmul.products());
+    pub fn of(problem: &Problem) -> Option<Self> {
+        match problem {
+            Problem::Matmul(matmul) => {
+                let factors = &Factor::of(matmul)[..=matmul.products()];
+                Some(Self::new(factors, Epilogue::of_matmul(matmul)))
+            }
+            Problem::Conv(conv) => {
+                Some(Self::new(&pointwise_factors(conv)?, Epilogue::of_conv(conv)))
+            }
+            Problem::Pointwise(_) => None,
+        }
+    }
+
+    /// Of an input and one or two weights. A copy keeps the order that its factor has, unless a
+    /// gate's two weights differ.
+    fn new(factors: &[Factor], epilogue: Epilogue) -> Self {
+        let Factor { numerics, outer: rows, depth, .. } = factors[0];
+        let (columns, products) = (factors[1].outer, factors.len() - 1);
         let transposed =
             [factors[0].lies_along_outer(), factors[1..].iter().all(Factor::lies_along_outer)];
         let mut copies = Copies::default();
@@ -37,7 +52,7 @@ impl LinedGemm {
         };
         let (input, weight) = (lines_of(0), lines_of(1));
         let lines = [input, weight, if products == 2 { lines_of(2) } else { weight }];
-        let epilogue = Epilogue::of_matmul(matmul).beside(copies.bytes());
+        let epilogue = epilogue.beside(copies.bytes());
         Self { numerics, rows, columns, depth, products, epilogue, lines, transposed, copies }
     }
 }

@@ -8,7 +8,7 @@ use self::gemm::LinedGemm;
 pub use self::tiles::AmpereMatmulTiles;
 use super::common::factor::Factor;
 use super::common::{
-    Claim, Family, Offer, Sources, Target, ampere, common_power_of_two, embed, unit_elements,
+    Claim, Family, Offer, Sources, Target, ampere, common_power_of_two, embed, flat, unit_elements,
 };
 use crate::cuda::program::{Grid, Program};
 use crate::error::require;
@@ -21,10 +21,15 @@ impl Family for AmpereMatmulTiles {
 
     fn offer(problem: &Problem, target: Target) -> Offer<Self> {
         let Ok(product) = as_product(problem, target) else { return Offer::NONE };
+        let ranked = search::ranked(&product, target);
+        if let Problem::Conv(conv) = problem {
+            let prologue = target.first_pass_cycles(conv, false);
+            let ranked = ranked.into_iter().map(|(tiles, cycles)| (tiles, cycles + prologue));
+            return Offer::claiming(Claim::Leads, flat::is_large(conv), ranked.collect());
+        }
         // It must be large enough for any copy that it needs first.
         let products = product.rows * product.columns * product.depth;
-        let is_suited = products > (1 << 22).max(24 * product.copies.bytes());
-        Offer::claiming(Claim::Suits, is_suited, search::ranked(&product, target))
+        Offer::claiming(Claim::Suits, products > (1 << 22).max(24 * product.copies.bytes()), ranked)
     }
 
     fn cycles(&self, problem: &Problem, target: Target) -> Option<f64> {
@@ -37,10 +42,8 @@ impl Family for AmpereMatmulTiles {
 }
 
 fn as_product(problem: &Problem, target: Target) -> Result<LinedGemm> {
-    let Problem::Matmul(matmul) = problem else {
-        return Err(Error::Inapplicable("the family is for another operator"));
-    };
-    ampere::check(matmul.numerics, target).map(|()| LinedGemm::of(matmul))
+    ampere::check(problem.numerics(), target)?;
+    LinedGemm::of(problem).ok_or(Error::Inapplicable("the tensors make no product"))
 }
 
 fn program(product: &LinedGemm, tiles: &AmpereMatmulTiles, target: Target) -> Result<Program> {

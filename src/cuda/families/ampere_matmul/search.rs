@@ -66,9 +66,10 @@ pub fn cycles(product: &LinedGemm, tiles: &AmpereMatmulTiles, target: Target) ->
         depth,
         bytes: narrowness
             * ((tiles.rows.min(product.rows) + width) * tiles.depth_units * UNIT_BYTES) as f64,
-        issue: costs.copy * units / occupancy.threads() as f64 + rounding,
+        issue: costs.line_copy * units / occupancy.threads() as f64 + rounding,
         wavefronts: narrowness * units / 8.0,
-        lead: stages as f64 - 1.0 - 1.0 / depth,
+        latency: costs.latency / (stages as f64 - 1.0 - 1.0 / depth),
+        wait: 0.0,
     };
     let stores = costs.slab_store * (occupancy.warps * warp.products()) as f64
         + target.epilogue_cycles(epilogue, tiles.rows * tiles.columns);
@@ -76,5 +77,6 @@ pub fn cycles(product: &LinedGemm, tiles: &AmpereMatmulTiles, target: Target) ->
     let blocks = tiles.counts(product).iter().product::<usize>() * split.count;
     Ok(work.cycles(blocks, epilogue.tensor_bytes + epilogue.side_bytes(), target)
         + product.copies.cycles(target)
+        + target.second_pass_cycles(epilogue, false)
         + target.adding_cycles(split.count, epilogue.sums()))
 }

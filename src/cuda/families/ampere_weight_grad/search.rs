@@ -4,7 +4,7 @@ use super::schedule::{AmpereWeightGradSchedule, AmpereWeightGradTiles};
 use crate::backend::Sizes;
 use crate::cuda::families::common::ampere::{BlockWork, Feed, Feeding, StepWork};
 use crate::cuda::families::common::flat::{FilterTiles, Flat};
-use crate::cuda::families::common::{Target, UNIT_BYTES, unit_elements, varied};
+use crate::cuda::families::common::{Target, unit_elements, varied};
 use crate::problem::ConvProblem;
 
 /// Each keeps a multiprocessor's four schedulers equally busy.
@@ -81,13 +81,15 @@ fn shapes(flat: &Flat) -> Vec<AmpereWeightGradTiles> {
 pub fn cycles(schedule: &AmpereWeightGradSchedule, target: Target) -> f64 {
     let AmpereWeightGradSchedule { filters, occupancy, warp, depth, feeds, stages } = *schedule;
     let costs = &target.costs.ampere;
+    let gathers = feeds.iter().any(Feed::is_gathered);
     let total = |each: &dyn Fn(&Feed) -> f64| feeds.iter().map(each).sum::<f64>();
     let step = StepWork {
         depth: depth as f64,
-        bytes: total(&|feed| (feed.units * UNIT_BYTES) as f64),
+        bytes: total(&|feed| feed.drawn_bytes(target)),
         issue: total(&|feed| feed.issue_cycles(target)),
         wavefronts: total(&|feed| feed.wavefronts(target)),
-        lead: if feeds.iter().any(Feed::is_gathered) { 1.0 } else { (stages - 1) as f64 },
+        latency: if gathers { costs.gather_latency } else { costs.latency / (stages - 1) as f64 },
+        wait: total(&|feed| feed.stall_cycles(target)),
     };
     let stores = costs.partial_store * (occupancy.warps * warp.products()) as f64;
     let work = BlockWork { occupancy, warp, steps: filters.split.steps as f64, step, stores };

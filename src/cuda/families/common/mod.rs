@@ -1,6 +1,7 @@
 //! What the families share.
 
 pub mod ampere;
+pub mod conv_tensor;
 mod cost;
 pub mod factor;
 mod family;

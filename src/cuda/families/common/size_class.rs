@@ -1,6 +1,6 @@
 //! Tiles are guessed for a typical size of the problem's class, so that a layer needs few kernels.
 
-use super::target::uses_tensor_cores;
+use super::target::{Target, uses_tensor_cores};
 use crate::backend::Sizes;
 use crate::problem::{Axis, ConvLayout, ConvProblem, MatmulProblem, Problem};
 
@@ -11,10 +11,10 @@ const CLASS_RATIO: f64 = 16.0;
 pub const MOST_CLASS_ROWS: usize = 2048;
 
 /// The problem that stands for this one's class.
-pub fn typical(problem: &Problem, sizes: Sizes) -> Problem {
+pub fn typical(problem: &Problem, target: Target) -> Problem {
     match problem {
-        Problem::Conv(conv) => Problem::Conv(typical_conv(conv, sizes)),
-        Problem::Matmul(matmul) => Problem::Matmul(typical_product(matmul)),
+        Problem::Conv(conv) => Problem::Conv(typical_conv(conv, target.sizes)),
+        Problem::Matmul(matmul) => Problem::Matmul(typical_product(matmul, target)),
         other => *other,
     }
 }
@@ -55,9 +55,11 @@ fn dense_like(layout: &ConvLayout, shape: [usize; 5]) -> ConvLayout {
 
 /// The product with the most rows of its class. Guessing for that one keeps a layer on a few
 /// kernels, whatever row counts it sees.
-fn typical_product(matmul: &MatmulProblem) -> MatmulProblem {
+fn typical_product(matmul: &MatmulProblem, target: Target) -> MatmulProblem {
     let classes = match uses_tensor_cores(matmul.numerics) {
-        true => [1, 64, 128, 256, 1024, MOST_CLASS_ROWS],
+        // `wgmma` multiplies 64 rows at the least, and `mma.sync` 16.
+        true if target.gpu.is_hopper() => [1, 64, 128, 256, 1024, MOST_CLASS_ROWS],
+        true => [1, 16, 64, 256, 1024, MOST_CLASS_ROWS],
         false => [1, 4, 16, 128, 512, MOST_CLASS_ROWS],
     };
     let rows = classes.into_iter().find(|&rows| rows >= matmul.rows).unwrap_or(matmul.rows);

@@ -2,10 +2,10 @@
 
 use super::gemm::{GemmSide, Source, TmaGemm};
 use super::phases::Phases;
-use super::tensor::ConvTensor;
 use super::weight_grad;
 use super::windows::Sweep;
 use crate::backend::Sizes;
+use crate::cuda::families::common::conv_tensor::{ConvTensor, pointwise_factors};
 use crate::cuda::families::common::fusion::Epilogue;
 use crate::cuda::families::common::hopper::line_elements;
 use crate::cuda::families::common::packing::Copies;
@@ -38,8 +38,7 @@ fn forward(conv: &ConvProblem) -> Option<TmaGemm> {
     let [input, weight, _] = ConvTensor::all(conv);
     let epilogue = Epilogue::of_conv(conv);
     if conv.axes.iter().all(Axis::is_pointwise) {
-        let factors = [input.pixels().as_factor()?, weight.pixels().as_factor()?];
-        return Some(TmaGemm::of_factors(&factors, epilogue));
+        return Some(TmaGemm::of_factors(&pointwise_factors(conv)?, epilogue));
     }
     let windows = input.windows(conv.axes.each_ref().map(Sweep::of))?;
     let mut copies = Copies::default();
@@ -52,8 +51,7 @@ fn input_grad(conv: &ConvProblem) -> Option<TmaGemm> {
     let [_, weight, gradient] = ConvTensor::all(conv);
     let epilogue = Epilogue::of_conv(conv);
     if conv.axes.iter().all(Axis::is_pointwise) {
-        let factors = [gradient.pixels().as_factor()?, weight.pixels().as_factor()?.transposed()];
-        return Some(TmaGemm::of_factors(&factors, epilogue));
+        return Some(TmaGemm::of_factors(&pointwise_factors(conv)?, epilogue));
     }
     let (phases, unit) = (Phases::of(conv)?, unit_elements(conv.numerics));
     let windows = gradient.windows(phases.sweeps)?;

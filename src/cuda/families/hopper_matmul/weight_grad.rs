@@ -7,9 +7,10 @@ use std::cmp::Reverse;
 
 use super::finish_filters::{MOST_TAPS, SumsByTaps};
 use super::gemm::{GemmSide, Images, Source, TmaGemm, is_readable};
-use super::tensor::{ConvTensor, windows_of};
+use super::tensor::windows_of;
 use super::windows::Sweep;
 use crate::backend::Sizes;
+use crate::cuda::families::common::conv_tensor::ConvTensor;
 use crate::cuda::families::common::fusion::Epilogue;
 use crate::cuda::families::common::hopper::line_elements;
 use crate::cuda::families::common::packing::{Copies, Matrix};

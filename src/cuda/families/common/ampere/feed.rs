@@ -4,6 +4,8 @@ use crate::cuda::families::common::flat::{Gather, View};
 use crate::cuda::families::common::target::{Target, UNIT_BYTES};
 use crate::cuda::program::LaunchBuilder;
 
+const SECTOR_BYTES: usize = 32;
+
 /// `Swizzled::BYTES`.
 pub fn swizzled_bytes(units: usize, lines: usize) -> usize {
     let line_units = units.next_power_of_two().clamp(2, 8);
@@ -34,7 +36,9 @@ impl Feeding {
 pub struct Feed {
     pub feeding: Feeding,
     pub gather: Gather,
-    pub units: usize,
+    units: usize,
+    /// The bytes of sectors that it touches, for each that it needs.
+    spread: f64,
     pitch: usize,
     pub bytes: usize,
     threads: usize,
@@ -61,7 +65,16 @@ impl Feed {
             Feeding::Copied => swizzled_bytes(groups, pixels),
             _ => (planes * pitch).next_multiple_of(8) * UNIT_BYTES,
         };
-        Self { feeding, gather, units: groups * pixels, pitch, bytes, threads }
+        // Lanes along a line of pixels may leave gaps, and the line's ends cut sectors.
+        let lane_bytes = view.lane_bytes().min(SECTOR_BYTES).max(view.access_bytes());
+        let ends = (SECTOR_BYTES * view.vector) as f64 / pixels as f64;
+        let spread = match feeding {
+            Feeding::Gathered if !view.lines_adjoin() => {
+                (lane_bytes as f64 + ends) / view.access_bytes() as f64
+            }
+            _ => 1.0,
+        };
+        Self { feeding, gather, units: groups * pixels, spread, pitch, bytes, threads }
     }
 
     pub fn is_gathered(&self) -> bool {
@@ -86,6 +99,18 @@ impl Feed {
             Feeding::Copied => costs.copy * copies + costs.placing * self.gather.passes() as f64,
             Feeding::Packed => costs.copy * copies,
         }
+    }
+
+    /// Roughly the cycles for which a gather stalls its block: its loads queue, and then its stores.
+    pub fn stall_cycles(&self, target: Target) -> f64 {
+        let costs = &target.costs.ampere;
+        let queueing = costs.queueing * target.l2_cycles(self.drawn_bytes(target));
+        if self.is_gathered() { queueing + costs.stash } else { 0.0 }
+    }
+
+    /// Roughly what it draws from L2.
+    pub fn drawn_bytes(&self, target: Target) -> f64 {
+        (self.units * UNIT_BYTES) as f64 * (1.0 + target.costs.ampere.gaps * (self.spread - 1.0))
     }
 
     /// Roughly how many cycles it takes from L1 and shared memory.

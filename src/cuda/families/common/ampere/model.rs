@@ -15,8 +15,10 @@ pub struct StepWork {
     pub issue: f64,
     /// The loads' cycles of L1 and shared memory.
     pub wavefronts: f64,
-    /// The steps between a load's start and its use.
-    pub lead: f64,
+    /// The least that it takes for its loads to come in time.
+    pub latency: f64,
+    /// Any further wait.
+    pub wait: f64,
 }
 
 /// What each block of a launch does.
@@ -47,8 +49,11 @@ impl BlockWork {
             let l2 = blocks * costs.l2_traffic * target.l2_cycles(step.bytes);
             let busy = slowest([tensor_cores, issue, shared, l2]);
             // What other blocks can hide.
-            let waits = costs.barrier + costs.exposed_issue * step.issue + costs.read * step.depth;
-            let alone = slowest([busy / blocks + waits, costs.latency / step.lead]);
+            let waits = costs.barrier
+                + step.wait
+                + costs.exposed_issue * step.issue
+                + costs.read * step.depth;
+            let alone = slowest([busy / blocks + waits, step.latency]);
             let own = costs.start + steps * alone + costs.stores * stores;
             let all = steps * busy + costs.shared_stores * blocks * stores;
             all + costs.overlap * (own - all / blocks).max(0.0)
@@ -62,6 +67,9 @@ impl BlockWork {
         };
         let most = time(each.ceil() as usize);
         let busiest = most * (each.max(1.0) / each.ceil()).powf(costs.evening);
-        costs.launch + slowest([busiest, costs.traffic * target.memory_cycles(bytes)])
+        // Few warps leave memory idle while they multiply.
+        let warps = each.min(occupancy.blocks as f64) * occupancy.warps as f64;
+        let traffic = costs.traffic + costs.few_warps / warps;
+        costs.launch + slowest([busiest, traffic * target.memory_cycles(bytes)])
     }
 }
