@@ -75,7 +75,8 @@ pub fn cycles(product: &LinedGemm, tiles: &AmpereMatmulTiles, target: Target) ->
         + target.epilogue_cycles(epilogue, tiles.rows * tiles.columns);
     let work = BlockWork { occupancy, warp, steps: split.steps as f64, step, stores };
     let blocks = tiles.counts(product).iter().product::<usize>() * split.count;
-    Ok(work.cycles(blocks, epilogue.tensor_bytes + epilogue.side_bytes(), target)
+    let bytes = (narrowness * epilogue.tensor_bytes as f64) as usize + epilogue.side_bytes();
+    Ok(work.cycles(blocks, bytes, target)
         + product.copies.cycles(target)
         + target.second_pass_cycles(epilogue, false)
         + target.adding_cycles(split.count, epilogue.sums()))
