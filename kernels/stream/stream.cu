@@ -3,10 +3,14 @@
 // A team of TEAM_WARPS warps owns ROWS rows and COLUMNS columns. Its threads lie along the depth,
 // VECTOR elements each, and keep UNROLL loads per column in flight. `x` comes from L1.
 //
+// A team sees all of its rows, so it can normalise them: it adds their squares beside the products,
+// and divides the totals by the root mean square.
+//
 // Expects
 //   ROWS, COLUMNS, TEAM_WARPS, VECTOR, UNROLL, p.rows, p.columns, p.depth, p.row_tiles
 //   p.input, p.input_outer_stride, p.input_depth_stride, p.weight, p.weight_outer_stride,
 //   p.weight_depth_stride, p.up_weight, p.up_weight_outer_stride, p.up_weight_depth_stride
+//   NORMALISES, EPSILON_BITS, HAS_SCALE, p.scale
 #include "common/fusion/epilogue.cuh"
 #include "ptx/grid.cuh"
 #include "ptx/memory.cuh"
@@ -15,6 +19,7 @@ using Run = Vector<Element, VECTOR>;
 constexpr int TEAM_THREADS = 32 * TEAM_WARPS;
 constexpr int WEIGHTS = COLUMNS * PRODUCTS;
 constexpr int SUMS = ROWS * WEIGHTS;
+constexpr int WARP_TOTALS = SUMS + (NORMALISES ? ROWS : 0);
 constexpr int STEP = TEAM_THREADS * VECTOR;
 
 template <class T = Run>
@@ -28,8 +33,9 @@ DEVICE T load_weights(const Element* address) {
 
 // Adds `STEPS` runs of the depth, from `k` on, with every load issued before the first use.
 template <int STEPS>
-DEVICE void accumulate(Sum (&sums)[SUMS], const Element* const (&rows)[ROWS],
-                       const Element* const (&weights)[WEIGHTS], Index k) {
+DEVICE void accumulate(Sum (&sums)[SUMS], Sum (&squares)[ROWS], const Element* scale,
+                       const Element* const (&rows)[ROWS], const Element* const (&weights)[WEIGHTS],
+                       Index k) {
   Run loaded[STEPS][WEIGHTS];
 #pragma unroll
   for (int step = 0; step < STEPS; ++step) {
@@ -38,14 +44,18 @@ DEVICE void accumulate(Sum (&sums)[SUMS], const Element* const (&rows)[ROWS],
   }
 #pragma unroll
   for (int step = 0; step < STEPS; ++step) {
+    const Run scales = HAS_SCALE ? load<Run>(scale + k + step * STEP) : Run{};
 #pragma unroll
     for (int row = 0; row < ROWS; ++row) {
       const Run x = load<Run>(rows[row] + k + step * STEP);
 #pragma unroll
       for (int e = 0; e < VECTOR; ++e) {
+        Sum value = widen(x.at[e]);
+        if (NORMALISES) squares[row] += value * value;
+        if (HAS_SCALE) value *= widen(scales.at[e]);
 #pragma unroll
         for (int w = 0; w < WEIGHTS; ++w) {
-          sums[row * WEIGHTS + w] += widen(x.at[e]) * widen(loaded[step][w].at[e]);
+          sums[row * WEIGHTS + w] += value * widen(loaded[step][w].at[e]);
         }
       }
     }
@@ -54,7 +64,7 @@ DEVICE void accumulate(Sum (&sums)[SUMS], const Element* const (&rows)[ROWS],
 
 // Adds each sum over the warp, and writes it to `totals`. A step halves the sums that a lane keeps,
 // so that there are about as many shuffles as sums, not five times as many.
-template <int COUNT, int DISTANCE>
+template <int ALL, int DISTANCE = 16, int COUNT = ALL>
 DEVICE void add_across_warp(const Sum (&sums)[COUNT], Sum* totals) {
   if constexpr (DISTANCE == 0) {
 #pragma unroll
@@ -62,8 +72,8 @@ DEVICE void add_across_warp(const Sum (&sums)[COUNT], Sum* totals) {
   } else if constexpr (COUNT == 1) {
     const Sum both[1] = {sums[0] + __shfl_xor_sync(~0u, sums[0], DISTANCE)};
     if constexpr (DISTANCE > 1) {
-      add_across_warp<1, DISTANCE / 2>(both, totals);
-    } else if (threadIdx.x % ceil_div(32, SUMS) == 0) {
+      add_across_warp<ALL, DISTANCE / 2>(both, totals);
+    } else if (threadIdx.x % ceil_div(32, ALL) == 0) {
       totals[0] = both[0];
     }
   } else {
@@ -75,7 +85,7 @@ DEVICE void add_across_warp(const Sum (&sums)[COUNT], Sum* totals) {
       const Sum given = upper ? sums[i] : sums[HALF + i];
       kept[i] = (upper ? sums[HALF + i] : sums[i]) + __shfl_xor_sync(~0u, given, DISTANCE);
     }
-    add_across_warp<HALF, DISTANCE / 2>(kept, totals + (upper ? HALF : 0));
+    add_across_warp<ALL, DISTANCE / 2>(kept, totals + (upper ? HALF : 0));
   }
 }
 
@@ -107,25 +117,32 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   await_prior_grid();
   release_next_grid();
 
-  Sum sums[SUMS] = {};
+  Sum sums[SUMS] = {}, squares[ROWS] = {};
   for (; k + (UNROLL - 1) * STEP < p.depth; k += UNROLL * STEP) {
-    accumulate<UNROLL>(sums, rows, weights, k);
+    accumulate<UNROLL>(sums, squares, p.scale, rows, weights, k);
   }
-  for (; k < p.depth; k += STEP) accumulate<1>(sums, rows, weights, k);
+  for (; k < p.depth; k += STEP) accumulate<1>(sums, squares, p.scale, rows, weights, k);
 
   Sum* totals = reinterpret_cast<Sum*>(shared_memory());
-  add_across_warp<SUMS, 16>(sums, totals + threadIdx.x / 32 * SUMS);
+  add_across_warp<SUMS>(sums, totals + threadIdx.x / 32 * WARP_TOTALS);
+  if (NORMALISES) add_across_warp<ROWS>(squares, totals + threadIdx.x / 32 * WARP_TOTALS + SUMS);
   __syncthreads();
 
   for (int i = member; i < ROWS * COLUMNS; i += TEAM_THREADS) {
     const Index row = first_row + i / COLUMNS, column = first_column + i % COLUMNS;
-    Sum products[PRODUCTS] = {};
+    Sum products[PRODUCTS] = {}, square = 0;
 #pragma unroll
     for (int warp = 0; warp < TEAM_WARPS; ++warp) {
+      const Sum* of_warp = totals + (team * TEAM_WARPS + warp) * WARP_TOTALS;
 #pragma unroll
-      for (int n = 0; n < PRODUCTS; ++n) {
-        products[n] += totals[(team * TEAM_WARPS + warp) * SUMS + i * PRODUCTS + n];
-      }
+      for (int n = 0; n < PRODUCTS; ++n) products[n] += of_warp[i * PRODUCTS + n];
+      if (NORMALISES) square += of_warp[SUMS + i / COLUMNS];
+    }
+    if constexpr (NORMALISES) {
+      const Sum inverse_root =
+          Functions<Sum>::rsqrt(square / p.depth + __uint_as_float(EPSILON_BITS));
+#pragma unroll
+      for (int n = 0; n < PRODUCTS; ++n) products[n] *= inverse_root;
     }
     if (row >= p.rows || column >= p.columns) continue;
     LooseRun<1> run;

@@ -1,5 +1,6 @@
 """The internal operators that run any steps: their tensors' types and layouts, and results."""
 
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -16,6 +17,7 @@ from support.targets import Target, assert_accurate
 STEPS = """z = rounded; r = load; c = load_channel; i = load_image; y = mul z c; y = add y r;
     y = add y i; store z float64; sum y float32; return y; sum_image z r float64"""
 GEOMETRY = ([1], [1], [1], 1)
+PLAIN = "x = value; return x"
 
 
 def loads(target: Target, result: Tensor, channel_dim: int, images: int) -> list[Tensor]:
@@ -115,6 +117,18 @@ def test_a_gate(device: str) -> None:
     assert_accurate(difference, F.linear(x.double(), weight.double()) - expected, target.limit)
 
 
+@pytest.mark.parametrize(("rows", "depth"), [(1, 4096), (3, 77), (4, 4096), (9, 77), (2, 1)])
+def test_a_product_that_normalises_its_rows(rows: int, depth: int, target: Target) -> None:
+    """The kernel does it for few rows. For the rest PyTorch does, and rounds once more."""
+    x, weight, bias = target.randn(rows, depth), target.randn(400, depth), target.randn(400)
+    scales = None, target.randn(depth), target.randn(depth + 1)[1:], target.randn(depth, 2)[:, 0]
+    for scale, factor in itertools.product(scales, (weight, weight.T.contiguous().T)):
+        with poisoned(target.device):
+            [y] = ops._fused_linear(x, factor, bias, None, None, PLAIN, [], 0.25, scale)
+        exact = F.rms_norm(x.double(), [depth], None if scale is None else scale.double(), 0.25)
+        assert_accurate(y, F.linear(exact, weight.double(), bias.double()), target.limit)
+
+
 @pytest.mark.parametrize(("images", "depth"), [(3, 24), (3, 0), (0, 24)])
 def test_products_with_and_without_elements(images: int, depth: int, device: str) -> None:
     target = Target(device).select()
@@ -152,6 +166,10 @@ def convolve(*arguments: Any) -> None:
     ops._fused_conv(X, WEIGHT, None, None, *GEOMETRY, *arguments)
 
 
+def normalise(*arguments: Any) -> None:
+    ops._fused_linear(X, WEIGHT[0], None, None, None, PLAIN, [], *arguments)
+
+
 @pytest.mark.parametrize(
     ("call", "message"),
     [
@@ -166,6 +184,10 @@ def convolve(*arguments: Any) -> None:
         (lambda: convolve("x = value; return x; sum x", []), "`rounded` before sums"),
         (lambda: convolve("x = value; return x", [], "x = valve", []), "load_steps: expected"),
         (lambda: convolve("x = value; return x", [], SCALED, [X]), "load_tensors: expected 4"),
+        (lambda: normalise(-1.0), "rms_eps: expected a finite number"),
+        (lambda: normalise(None, X[0, 0]), "rms_weight: expected none"),
+        (lambda: normalise(0.1, X[0, 0, 1:]), "rms_weight: expected the shape of a row of x"),
+        (lambda: normalise(0.1, X[0, 0].half()), "rms_weight: expected the dtype of x"),
     ],
 )
 def test_bad_arguments(call: Callable[[], None], message: str) -> None:

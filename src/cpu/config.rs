@@ -69,6 +69,9 @@ impl CpuConfig {
             "a staged factor holds at most 2^20 values",
         )?;
         match (self.method, problem) {
+            (_, Problem::Matmul(MatmulProblem { row_norm: Some(_), .. })) => {
+                require(false, "only a GPU normalises a product's rows")
+            }
             (Method::Streamed, Problem::Conv(_)) => require(false, "only products are streamed"),
             (Method::Streamed, Problem::Matmul(matmul)) => {
                 require(can_stream(matmul), "streamed weights are contiguous along the sum")

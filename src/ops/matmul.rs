@@ -5,6 +5,7 @@ use super::aten::result_gives_derivative;
 use super::bilinear::{PassTensors, Passes, Role};
 use super::framework::{Framework, Tensors, apply, present};
 use super::operator::{Operation, Operator, OperatorCall};
+use super::rms_norm::RmsNorm;
 use super::steps::{BoundSteps, Domain};
 use super::submission::{Submission, numerics, zeros};
 use super::tensor::{Dims, Tensor};
@@ -45,7 +46,7 @@ pub static OPERATORS: [Operator; 7] = [
     }),
     Operator::new(
         "_fused_linear(Tensor x, Tensor weight, Tensor? bias, Tensor? up_weight, Tensor? up_bias, \
-         str steps, Tensor[] tensors) -> Tensor[]",
+         str steps, Tensor[] tensors, float? rms_eps=None, Tensor? rms_weight=None) -> Tensor[]",
         fused_linear,
     )
     .without_autocast(),
@@ -71,7 +72,7 @@ fn gradient(call: &OperatorCall, computed: Role) -> Result<Tensors> {
 }
 
 fn fused_linear(call: &OperatorCall) -> Result<Tensors> {
-    let [x, weight, bias, up_weight, up_bias, steps, loads] = call.arguments();
+    let [x, weight, bias, up_weight, up_bias, steps, loads, eps, scale] = call.arguments();
     let (up_weight, up_bias) = (up_weight.optional(), up_bias.bias());
     if let (None, Some(bias)) = (up_weight, up_bias) {
         return Err(refusal(bias.name, "none, as there is no up_weight", "a tensor"));
@@ -81,6 +82,7 @@ fn fused_linear(call: &OperatorCall) -> Result<Tensors> {
     call.perform(FusedMatmul {
         tensors: PassTensors { up_weight, up_bias, ..forward(x, weight, bias)? },
         steps,
+        norm: RmsNorm::of_arguments([eps, scale], x.tensor()?)?,
         destination: None,
     })
 }
@@ -107,7 +109,7 @@ impl Operation for MatmulLayer<'_> {
         let gated = tensors.up_weight.is_some();
         let layer = LayerSteps { activation, gated, saves_products, ..Default::default() };
         let steps = &BoundSteps::of_layer(layer, tensors.residual);
-        FusedMatmul { tensors, steps, destination: None }.compute(framework)
+        FusedMatmul { tensors, steps, norm: None, destination: None }.compute(framework)
     }
 
     fn differentiate(self, framework: &dyn Framework) -> Result<Tensors> {
@@ -152,6 +154,8 @@ impl Passes for MatmulPasses {
 pub struct FusedMatmul<'a> {
     pub tensors: PassTensors<'a>,
     pub steps: &'a BoundSteps<'a>,
+    /// Of `x`, in a forward product.
+    pub norm: Option<RmsNorm<'a>>,
     /// For steps with one result: a tensor that lies as a new one would, apart from all that is read.
     pub destination: Option<&'a Tensor>,
 }
@@ -219,6 +223,7 @@ impl<'a> FusedMatmul<'a> {
         up_weight.map_or(Ok(()), |up| up.check_shape(right.name, &right.sizes))?;
         let columns = result[result.len() - 1];
         bias.into_iter().chain(up_bias).try_for_each(|bias| bias.check_length(columns))?;
+        self.norm.map_or(Ok(()), |norm| norm.check_depth(depth))?;
         check_limits(right.name, "a result", result)?;
         Ok(depth)
     }
@@ -242,6 +247,13 @@ impl Operation for FusedMatmul<'_> {
 
         let shape = domain.dense_shape();
         let (rows, columns) = (shape.pixels, shape.channels);
+        let factors = [left, right].into_iter().chain(up_weight);
+        if let Some(norm) = self.norm.filter(|norm| !norm.rides_with(rows, factors)) {
+            let normalised = norm.apply(framework, left)?;
+            let factors = [Named { tensor: &normalised, ..left }, right];
+            let tensors = PassTensors { factors, ..self.tensors };
+            return FusedMatmul { tensors, norm: None, ..self }.compute(framework);
+        }
         // A sum over nothing is the sum over one zero.
         let zero = (depth == 0).then(|| zeros(framework, &[rows.max(columns) as i64], dtype));
         let zero = zero.transpose()?;
@@ -270,6 +282,7 @@ impl Operation for FusedMatmul<'_> {
             has_bias: bias.is_some(),
             has_up_bias: up_bias.is_some(),
             epilogue: self.steps.bind(&mut submission, Operand::Epilogue, &domain, &results)?,
+            row_norm: self.norm.map(|norm| norm.bind(&mut submission)).transpose()?,
         };
         submission.stage_vector(Operand::Bias, bias)?;
         submission.stage_vector(Operand::UpBias, up_bias)?;

@@ -14,6 +14,7 @@ mod matmul;
 mod norm;
 mod operator;
 mod pointwise;
+mod rms_norm;
 mod steps;
 mod submission;
 mod tensor;

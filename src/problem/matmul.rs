@@ -16,6 +16,25 @@ pub struct MatrixLayout {
     pub alignment: usize,
 }
 
+/// RMS normalisation of each row of `x`, before the products and with no rounding.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct RowNorm {
+    /// The bits of the float32 that is added to a row's mean square.
+    pub epsilon_bits: u32,
+    /// Whether [`RowNorm::SCALE`] then multiplies the row.
+    pub has_scale: bool,
+}
+
+impl RowNorm {
+    /// `[depth]`, contiguous and fully aligned.
+    pub const SCALE: Operand = Operand::Prologue(0);
+
+    /// What is added to a row's mean square.
+    pub fn epsilon(self) -> f32 {
+        f32::from_bits(self.epsilon_bits)
+    }
+}
+
 /// The epilogue of `x @ weight.T + bias` and, when gated, of `x @ up_weight.T + up_bias`.
 ///
 /// `x` is `[rows, depth]` and the weights are `[columns, depth]`, with any strides. Results are
@@ -42,6 +61,9 @@ pub struct MatmulProblem {
     pub has_up_bias: bool,
     /// Applied after the biases.
     pub epilogue: Fusion,
+    /// Only for a GPU, and factors that are contiguous along the depth.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub row_norm: Option<RowNorm>,
 }
 
 impl MatmulProblem {
@@ -79,6 +101,7 @@ impl MatmulProblem {
             Operand::Output => result,
             Operand::Bias if self.has_bias => self.columns,
             Operand::UpBias if self.has_up_bias => self.columns,
+            RowNorm::SCALE if self.row_norm.is_some_and(|norm| norm.has_scale) => self.depth,
             _ => 0,
         }
     }

@@ -12,7 +12,7 @@ mod stored;
 pub use activation::Activation;
 pub use conv::{Axis, ConvLayout, ConvPass, ConvProblem};
 pub use fusion::{Extent, Function, Fusion, LayerSteps, SideTensor, Step, StepIndex};
-pub use matmul::{MatmulProblem, MatrixLayout};
+pub use matmul::{MatmulProblem, MatrixLayout, RowNorm};
 pub use operand::{Footprint, MAX_ALIGNMENT, Operand};
 pub use pointwise::{DenseShape, PointwiseProblem};
 pub use scalar::{DType, Numerics};
@@ -74,8 +74,9 @@ impl Problem {
     pub fn tensors(&self) -> Vec<Footprint> {
         use Operand::*;
         let dtype = self.numerics().dtype;
-        let own = [Input, Weight, Output, Bias, UpWeight, UpBias].map(|operand| {
+        let own = [Input, Weight, Output, Bias, UpWeight, UpBias, RowNorm::SCALE].map(|operand| {
             let (span, alignment) = match self {
+                Self::Conv(_) if operand == RowNorm::SCALE => (0, 0),
                 Self::Conv(conv) => (conv.span(operand), conv.layout(operand).1.alignment),
                 Self::Matmul(matmul) => (matmul.span(operand), matmul.alignment(operand)),
                 Self::Pointwise(pointwise) => (pointwise.span(operand), MAX_ALIGNMENT),

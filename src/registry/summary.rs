@@ -75,5 +75,6 @@ fn matmul_words(matmul: &MatmulProblem) -> Vec<String> {
     let mut words = vec![name.into(), format!("M={rows} N={columns} K={depth}")];
     words.extend((matmul.input.depth_stride > 1).then(|| "x_transposed".into()));
     words.extend((matmul.weight.depth_stride > 1).then(|| "weight_transposed".into()));
+    words.extend(matmul.row_norm.map(|_| "rms_norm".into()));
     words
 }

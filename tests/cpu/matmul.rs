@@ -29,6 +29,7 @@ fn plain([rows, columns, depth]: [usize; 3]) -> MatmulProblem {
         has_bias: false,
         has_up_bias: false,
         epilogue: Fusion::default(),
+        row_norm: None,
     }
 }
 

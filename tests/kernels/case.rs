@@ -9,6 +9,7 @@
 //! | `rows=`, `columns=`, `depth=` | A product's sizes. |
 //! | `pointwise`, `batch=`, `channels=`, `pixels=` | Steps with no product. |
 //! | `steps=`, `prologue=` | A fusion that [`steps`](crate::steps) names. |
+//! | `rms`, `scaled_rms` | A product normalises its rows first. |
 //! | `nchw`, `nhwc` | The order of a convolution's three tensors. |
 //! | `input=`, `weight=`, `output=`, `up=` | A tensor's layout: see [`Words::layout`]. |
 //! | `bias`, `up_bias`, `residual`, `saves`, `deterministic`, an activation's name | The problem's switches. |
@@ -176,6 +177,8 @@ impl Words<'_> {
             has_bias: self.flag("bias"),
             has_up_bias: self.flag("up_bias") && gated,
             epilogue: self.epilogue(gated),
+            row_norm: (self.one_of([("rms", false), ("scaled_rms", true)]))
+                .map(|has_scale| RowNorm { epsilon_bits: 0.01f32.to_bits(), has_scale }),
         }
     }
 

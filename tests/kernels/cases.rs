@@ -88,6 +88,8 @@ const PRODUCTS: &[&str] = &[
     "gated f32 rows=40|300 columns=136 depth=520 bias up_bias gelu saves multiprocessors=4|132",
     "gated bf16 rows=70 columns=96 depth=33 relu nan",
     "linear f16 rows=1 columns=1 depth=1 bias",
+    "linear|gated bf16 rows=1|3 columns=45 depth=1096 scaled_rms bias silu nan",
+    "linear f16|tf32 rows=2 columns=19 depth=77 rms|scaled_rms residual sm=89",
     "linear|gated bf16 rows=72 columns=136 depth=2056 bias silu saves multiprocessors=132",
     // Before Hopper: each order of the factors, copies, few rows, and splits.
     "linear bf16|tf32 rows=200 columns=136 depth=168 input=first|transposed weight=first|transposed sm=80",

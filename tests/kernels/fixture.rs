@@ -90,7 +90,10 @@ impl Fixture {
     fn add_matmul(&mut self, matmul: &MatmulProblem) {
         let &MatmulProblem { rows, columns, depth, .. } = matmul;
         let deviation = (depth as f64).powf(-0.25);
-        let x = self.add_matrix(Operand::Input, [rows, depth], matmul.input, deviation);
+        let mut x = self.add_matrix(Operand::Input, [rows, depth], matmul.input, deviation);
+        if let Some(norm) = matmul.row_norm {
+            self.normalise(&mut x, norm, depth, deviation);
+        }
         let mut project = |[weight, bias]: [Operand; 2], layout, has_bias: bool| {
             let weight = self.add_matrix(weight, [columns, depth], layout, deviation);
             let bias = has_bias.then(|| self.add_bias(bias, columns));
@@ -106,6 +109,18 @@ impl Fixture {
         let epilogue = Application { fusion, side, like: &like, shape, by_rows: true };
         let values = self.apply(&epilogue, &gate, &up.unwrap_or_default());
         self.results.push(Tensor { values, ..like });
+    }
+
+    fn normalise(&mut self, x: &mut [f64], norm: RowNorm, depth: usize, deviation: f64) {
+        let layout = MatrixLayout { outer_stride: 0, depth_stride: 1, alignment: MAX_ALIGNMENT };
+        let scale =
+            norm.has_scale.then(|| self.add_matrix(RowNorm::SCALE, [1, depth], layout, deviation));
+        for row in x.chunks_mut(depth) {
+            let root = (root_mean_square(row).powi(2) + f64::from(norm.epsilon())).sqrt();
+            for (k, value) in row.iter_mut().enumerate() {
+                *value *= scale.as_ref().map_or(1.0, |scale| scale[k]) / root;
+            }
+        }
     }
 
     fn add_pointwise(&mut self, &PointwiseProblem { shape, ref fusion, .. }: &PointwiseProblem) {

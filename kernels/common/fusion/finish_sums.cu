@@ -1,39 +1,34 @@
-// channel_sums[image][part][SUMS][channels] -> each of a fusion's sums, as [channels] or
-// [images, channels]. The parts are added in float64, in a fixed order.
+// channel_sums[group][part][SUMS][channels] -> some of a fusion's sums, each [groups, channels].
+// A group is an image, or all images. The parts are added in float64, in a fixed order.
 //
-// A block takes LANES channels of one sum and one image, and its SLICES rows share the parts.
+// A block takes LANES channels of one sum and one group, and its SLICES rows share the parts.
 //
 // Expects
 //   SLICES, SUMS, p.channel_tiles
-//   for_each_sum, p.sum                   visits each sum's number, its tensor, and whether it is
-//                                         by image
-//   p.channel_sums, p.summed_images,      the first tensor above, and its sizes
-//   p.summed_parts, p.summed_channels
+//   OWN_SUMS, for_each_sum, p.sum         visits each of this launch's sums: its number among
+//                                         those, its number among all, and its tensor
+//   p.channel_sums, p.summed_channels,    the first tensor above, and its sizes
+//   p.group_parts
 #include "common/split_k/add_parts.cuh"
 #include "ptx/grid.cuh"
 
 extern "C" __global__ void __launch_bounds__(THREADS)
     KERNEL_NAME(const __grid_constant__ Params p) {
+  Index group = blockIdx.x;
+  const Index channel = take_digit(group, p.channel_tiles) * LANES + Index(threadIdx.x % LANES);
+  const int own = take_digit(group, OWN_SUMS);
+  const Index pitch = SUMS * p.summed_channels;
+  const auto* first = p.channel_sums + group * p.group_parts * pitch + channel;
+  for_each_sum(p, [&](int place, int sum, auto*) {
+    if (place == own) first += sum * p.summed_channels;
+  });
   await_prior_grid();
   release_next_grid();
 
-  Index image = blockIdx.x;
-  const Index channel = take_digit(image, p.channel_tiles) * LANES + Index(threadIdx.x % LANES);
-  const int own_sum = take_digit(image, SUMS);
-  bool is_by_image = false;
-  for_each_sum(p, [&](int sum, auto*, bool by_image) {
-    if (sum == own_sum) is_by_image = by_image;
-  });
-  if (!is_by_image && image > 0) return;
-
-  const Index pitch = SUMS * p.summed_channels;
-  const Index parts = channel >= p.summed_channels ? 0
-                      : is_by_image                ? p.summed_parts
-                                                   : p.summed_images * p.summed_parts;
-  const auto* first = p.channel_sums + image * p.summed_parts * pitch + own_sum * p.summed_channels;
-  const double total = add_parts<double, 1>(first + channel, pitch, parts).at[0];
+  const Index parts = channel < p.summed_channels ? p.group_parts : 0;
+  const double total = add_parts<double, 1>(first, pitch, parts).at[0];
   if (parts == 0 || threadIdx.x >= LANES) return;
-  for_each_sum(p, [&](int sum, auto* tensor, bool) {
-    if (sum == own_sum) convert(tensor[image * p.summed_channels + channel], total);
+  for_each_sum(p, [&](int place, int, auto* tensor) {
+    if (place == own) convert(tensor[group * p.summed_channels + channel], total);
   });
 }

@@ -24,6 +24,7 @@ from naiad.compiler._gathering import gather_small_work, realize_vectors
 from naiad.compiler._layouts import lower_and_lay_out
 from naiad.compiler._pooling import rewrite_pooling_gradients
 from naiad.compiler._precompiling import await_compiles, start_compiles
+from naiad.compiler._row_norms import take_row_norms
 from naiad.compiler._saving import choose_recomputed
 
 GraphPass = Callable[[fx.Graph], None]
@@ -34,6 +35,7 @@ JOINT_PASSES: tuple[GraphPass, ...] = (lower_and_lay_out, choose_recomputed)
 FINAL_PASSES: tuple[GraphPass, ...] = (
     rewrite_pooling_gradients,
     fuse,
+    take_row_norms,
     decompose_activations,
     declare_calls,
     gather_small_work,

@@ -8,6 +8,7 @@ use super::common::{Family, Target};
 use super::pointwise::MemoryPass;
 use crate::Result;
 use crate::cuda::program::Program;
+use crate::error::require;
 use crate::problem::{ConvProblem, Fusion, MatmulProblem, Operand, Problem};
 
 /// The problem without an epilogue that no family carries.
@@ -47,6 +48,10 @@ pub fn complete<F: Family>(tiles: &F, problem: &Problem, target: Target) -> Resu
             .append(&mut program, target)?;
         program.launches.extend(later);
         return Ok(program);
+    }
+
+    if let Problem::Matmul(MatmulProblem { row_norm: Some(_), .. }) = problem {
+        require(tiles.carries_prologue(problem, target), "the family cannot normalise rows")?;
     }
 
     let fusion = &problem.epilogue();

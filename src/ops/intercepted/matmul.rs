@@ -171,8 +171,8 @@ impl Operation for Addmm<'_> {
         };
         let tensors = PassTensors { bias, ..PassTensors::plain(Role::Input, self.factors) };
         let destination = out.map(|out| out.tensor).filter(|out| self.can_store_in(out));
-        let results =
-            FusedMatmul { tensors, steps: &self.steps(load)?, destination }.compute(framework)?;
+        let results = FusedMatmul { tensors, steps: &self.steps(load)?, norm: None, destination }
+            .compute(framework)?;
         let (Some(out), None) = (out, destination) else { return Ok(results) };
         if out.is_empty() {
             dispatch!(framework, "aten::resize_", out, &sizes[..])?;

@@ -59,6 +59,7 @@ fn product(sizes: [usize; 3], input: MatrixLayout, weight: MatrixLayout) -> Prob
         has_bias: false,
         has_up_bias: false,
         epilogue: Default::default(),
+        row_norm: None,
     })
 }
 

@@ -39,7 +39,7 @@ pub trait Family: Copy {
         false
     }
 
-    /// The same for any prologue.
+    /// The same for any prologue, or for a product's `row_norm`.
     fn carries_prologue(&self, _: &Problem, _: Target) -> bool {
         false
     }

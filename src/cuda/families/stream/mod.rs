@@ -5,9 +5,9 @@ use serde::{Deserialize, Serialize};
 use super::common::factor::Factor;
 use super::common::fusion::Epilogue;
 use super::common::{Claim, Family, Offer, Sources, Target, embed, uses_tensor_cores};
-use crate::cuda::program::{Grid, Program};
+use crate::cuda::program::{Grid, LaunchBuilder, Program};
 use crate::error::require;
-use crate::problem::{MatmulProblem, Problem};
+use crate::problem::{MatmulProblem, Operand, Problem, RowNorm};
 use crate::{Error, Result};
 
 /// A team's share of the product.
@@ -37,6 +37,10 @@ impl Family for StreamTiles {
         };
         program(matmul, self, target)
     }
+
+    fn carries_prologue(&self, problem: &Problem, _: Target) -> bool {
+        matches!(problem, Problem::Matmul(_))
+    }
 }
 
 /// Products this small take less time than one pass of a tiled kernel's pipeline.
@@ -53,7 +57,7 @@ fn applies(matmul: &MatmulProblem) -> bool {
 
 fn is_best(matmul: &MatmulProblem) -> bool {
     let few = if uses_tensor_cores(matmul.numerics) { 1 } else { 16 };
-    applies(matmul) && (matmul.rows <= few || is_tiny(matmul))
+    applies(matmul) && (matmul.rows <= few || is_tiny(matmul) || matmul.row_norm.is_some())
 }
 
 fn candidates(matmul: &MatmulProblem, target: Target) -> Vec<StreamTiles> {
@@ -91,7 +95,8 @@ fn program(matmul: &MatmulProblem, tiles: &StreamTiles, target: Target) -> Resul
     require(is_one_of(rows, 16) && is_one_of(columns, 8) && is_one_of(warps, 8), "no such tile")?;
     let epilogue = Epilogue::of_matmul(matmul);
     let weights = columns * matmul.products();
-    let sum_bytes = rows * weights * epilogue.sum_bytes();
+    let sum_bytes =
+        rows * (weights + usize::from(matmul.row_norm.is_some())) * epilogue.sum_bytes();
     let fits = (1..=8).contains(&unroll) && sum_bytes + 32 * weights * unroll <= 768;
     require(fits, "the tile needs too many registers")?;
 
@@ -102,6 +107,7 @@ fn program(matmul: &MatmulProblem, tiles: &StreamTiles, target: Target) -> Resul
         factor.describe(&mut launch, name);
     }
     epilogue.describe(&mut launch, None);
+    describe_norm(&mut launch, matmul.row_norm);
     let row_tiles = matmul.rows.div_ceil(rows);
     launch
         .constant("ROWS", rows)
@@ -118,6 +124,15 @@ fn program(matmul: &MatmulProblem, tiles: &StreamTiles, target: Target) -> Resul
     require(blocks < 1 << 31, "the grid is too large")?;
     let grid = Grid::new(blocks, 32 * block_warps, block_warps * sum_bytes);
     Ok(Program { launches: vec![launch.finish(grid)], workspace_bytes: 0 })
+}
+
+fn describe_norm(launch: &mut LaunchBuilder, norm: Option<RowNorm>) {
+    let has_scale = norm.is_some_and(|norm| norm.has_scale);
+    launch
+        .constant("NORMALISES", norm.is_some())
+        .constant("EPSILON_BITS", format_args!("{}u", norm.map_or(0, |norm| norm.epsilon_bits)))
+        .constant("HAS_SCALE", has_scale)
+        .pointer("scale", "const Element", if has_scale { RowNorm::SCALE } else { Operand::Input });
 }
 
 fn vector(matmul: &MatmulProblem) -> usize {

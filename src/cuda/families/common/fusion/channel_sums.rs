@@ -1,7 +1,7 @@
 //! A fusion's sums: the parts that a kernel leaves, and `common/fusion/finish_sums.cu`.
 
 use crate::cuda::families::common::target::{Target, type_name};
-use crate::cuda::program::{Buffer, Grid, LaunchBuilder, Program};
+use crate::cuda::program::{Buffer, Grid, Launch, LaunchBuilder, Program};
 use crate::problem::{DType, Extent, Fusion, Numerics, Operand, SideTensor, Step};
 
 /// `[images][parts][sums][channels]` in the workspace.
@@ -46,22 +46,31 @@ impl<'a> ChannelSums<'a> {
             .value("summed_parts", self.parts);
     }
 
-    /// Appends the launch that adds the parts, if there are sums.
+    /// Appends the launches that add the parts. Sums by channel have many parts and few totals, and
+    /// sums by image the reverse, so each kind has its own.
     pub fn finish(&self, program: &mut Program, target: Target) {
-        if !self.fusion.has_sums() {
-            return;
+        for (extent, groups) in [(Extent::Channel, 1), (Extent::Image, self.images)] {
+            if self.targets().any(|(_, tensor)| tensor.extent == extent) {
+                program.launches.push(self.finishing(extent, groups, target));
+            }
         }
+    }
+
+    fn finishing(&self, extent: Extent, groups: usize, target: Target) -> Launch {
         let file = "common/fusion/finish_sums.cu";
         let mut launch = target.launch("finish_sums", file, self.numerics, self.elements());
         let mut visits = Vec::new();
         for (sum, (place, tensor)) in self.targets().enumerate() {
-            let pointee = type_name(tensor.dtype.unwrap_or(self.numerics.dtype));
-            launch.pointer(&format!("sum_{sum}"), pointee, Operand::Epilogue(place));
-            visits.push(format!("visit({sum}, p.sum_{sum}, {});", tensor.extent == Extent::Image));
+            if tensor.extent == extent {
+                let pointee = type_name(tensor.dtype.unwrap_or(self.numerics.dtype));
+                launch.pointer(&format!("sum_{sum}"), pointee, Operand::Epilogue(place));
+                visits.push(format!("visit({}, {sum}, p.sum_{sum});", visits.len()));
+            }
         }
-        let spans_images = self.targets().any(|(_, tensor)| tensor.extent == Extent::Channel);
-        let (lanes, slices) = match self.parts * if spans_images { self.images } else { 1 } {
-            0..=32 => (64, 4),
+        let group_parts = self.parts * self.images / groups;
+        let (lanes, slices) = match group_parts {
+            0..=8 => (128, 1),
+            9..=32 => (64, 4),
             33..=256 => (8, 32),
             _ => (8, 128),
         };
@@ -69,19 +78,17 @@ impl<'a> ChannelSums<'a> {
         self.describe(&mut launch);
         launch
             .constant("SLICES", slices)
-            .constant("SUMS", visits.len())
+            .constant("SUMS", self.targets().count())
+            .constant("OWN_SUMS", visits.len())
+            .value("group_parts", group_parts)
             .value_divisor("channel_tiles", channel_tiles)
             .declare(format_args!(
                 "template <class Visit>\n\
                  DEVICE void for_each_sum(const Params& p, Visit visit) {{ {} }}",
                 visits.join(" ")
             ));
-        let (blocks, threads) = (self.images * visits.len() * channel_tiles, lanes * slices);
-        program.launches.push(launch.finish(Grid::new(
-            blocks,
-            threads,
-            threads * size_of::<f64>(),
-        )));
+        let (blocks, threads) = (groups * visits.len() * channel_tiles, lanes * slices);
+        launch.finish(Grid::new(blocks, threads, threads * size_of::<f64>()))
     }
 
     fn targets(&self) -> impl Iterator<Item = (u8, SideTensor)> {
