@@ -89,7 +89,9 @@ impl<'a> AmpereConvSchedule<'a> {
             ),
             false => (0, 16 + 8 * terms),
         };
-        let multiplying = 4 * warp.loads() + 8 + source.registers();
+        // Past four strips, the compiler spills addresses unless it is left more.
+        let addresses = 8 + 3 * warp.strips.saturating_sub(4);
+        let multiplying = 4 * warp.loads() + addresses + source.registers();
         occupancy.check_registers(4 * warp.products() + held + 28 + multiplying.max(storing))?;
         let stages = divide_shared_memory(&jobs, &source, occupancy, target)?;
         Ok(Self { jobs, occupancy, warp, source, stages })
