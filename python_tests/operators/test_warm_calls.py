@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from support.calls import SAMPLES, Call, check_value, operator_of, ops
+from support.calls import SAMPLES, Call, check_gradients, check_value, operator_of, ops
 from support.memory import LAYOUTS, poisoned
 from support.targets import Target, assert_accurate, relative_error
 
@@ -16,6 +16,13 @@ def test_other_tensors_in_each_layout(call: Call, device: str) -> None:
     target = Target(device)
     for layout in (*LAYOUTS, *LAYOUTS):
         check_value(call, target, call.tensors(target, layout))
+
+
+@pytest.mark.parametrize("call", SAMPLES, ids=operator_of)
+def test_calls_with_and_without_gradients_in_turn(call: Call, device: str) -> None:
+    for _ in range(2):
+        check_gradients(call, Target(device))
+        check_value(call, Target(device))
 
 
 def test_two_tensors_after_one_that_was_passed_twice(device: str) -> None:

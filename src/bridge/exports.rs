@@ -7,10 +7,10 @@ use super::ffi::{self, Frame, RawFormula, RawValue, Registration};
 use super::host::TorchHost;
 use super::interception::AtenCall;
 use super::libtorch::Libtorch;
-use super::replay::KernelCall;
+use super::replay::{Journal, KernelCall};
 use super::values::{self, Reference};
 use crate::backend::Invocation;
-use crate::ops::{self, Backward, Location, Named, Operator, refusal};
+use crate::ops::{self, Backward, Framework, Location, Named, Operator, refusal};
 use crate::registry::{self, Arena};
 use crate::report::report;
 use crate::routing::{self, Mode};
@@ -42,26 +42,30 @@ pub unsafe fn perform(
     arguments: &[RawValue],
 ) -> Result<Vec<usize>> {
     for_the_shim(|| {
-        let journal = RefCell::default();
-        let invoke = |journal| {
+        let invoke = |journal: Option<&RefCell<Journal>>| {
             let operator = ops::operators().nth(index).expect("it has been registered");
             // SAFETY: passed on to the caller.
             let read = unsafe { values::read_all(frame, arguments) }?;
-            let framework =
-                Libtorch { frame, call: Some((operator, &read)), may_tune: true, journal };
+            let call = Some((operator, &read[..]));
+            let framework = Libtorch { frame, call, may_tune: true, journal };
             operator.invoke(&framework, &read, differentiates)
         };
         if differentiates {
             return invoke(None).map(values::give);
         }
+        let framework = Libtorch::without_call(frame);
         // SAFETY: passed on to the caller.
-        let mut call = unsafe { KernelCall::new(frame, index, arguments) }?;
-        if let Some(results) = call.replay()? {
-            return Ok(results);
+        let mut call =
+            unsafe { KernelCall::of_raw(framework.precision()?, frame, index, arguments) }?;
+        let allocate = |sizes: &[i64], dtype, channels_last| {
+            let tensor = Reference::allocate(frame, sizes, dtype, channels_last)?;
+            let address = tensor.address();
+            Ok((tensor, address))
+        };
+        match call.replay(&framework, allocate)? {
+            Some(results) => Ok(results.into_iter().map(Reference::give).collect()),
+            None => call.record(|journal| invoke(Some(journal))).map(values::give),
         }
-        let results = invoke(Some(&journal))?;
-        call.remember(journal.take(), &results);
-        Ok(values::give(results))
     })
 }
 

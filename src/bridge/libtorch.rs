@@ -1,32 +1,24 @@
 //! The operators' framework, made of a frame of the C++ shim.
 
 use std::cell::RefCell;
+use std::ptr;
 use std::sync::LazyLock;
 
 use super::ffi::{self, Frame, RawFormula, SymbolicOperation};
 use super::host::TorchHost;
-use super::values::{self, Reference, element_type, lend, lend_all, torch_error};
-use crate::backend::{Invocation, Operands};
+use super::replay::{Journal, KernelCall};
+use super::values::{self, Reference, lend, lend_all, torch_error};
+use crate::backend::Invocation;
 use crate::ops::{
-    self, Arithmetic, CheckedProblem, Dims, Formula, Framework, IValue, Operator, Precision,
-    Tensor, Tensors,
+    self, Arithmetic, CheckedProblem, Formula, Framework, IValue, Operator, Precision, Tensor,
+    Tensors,
 };
-use crate::problem::{DType, Problem};
-use crate::registry::Device;
-use crate::{Error, Result, registry};
+use crate::problem::DType;
+use crate::{Result, registry};
 
 /// NVIDIA's libraries never use TF32 when this variable is 0, whatever the program has asked for.
 static TF32_IS_OVERRIDDEN: LazyLock<bool> =
     LazyLock::new(|| std::env::var_os("NVIDIA_TF32_OVERRIDE").is_some_and(|value| value == "0"));
-
-/// What a kernel has asked of libtorch.
-#[derive(Default)]
-pub struct Journal {
-    /// Each tensor's address, with the arguments that made it.
-    pub allocations: Vec<(usize, (Dims, DType, bool))>,
-    pub runs: Vec<(Device, Problem, Operands)>,
-    pub has_dispatched: bool,
-}
 
 pub struct Libtorch<'a> {
     pub frame: &'a Frame,
@@ -71,11 +63,8 @@ impl Framework for Libtorch<'_> {
     }
 
     fn allocate(&self, sizes: &[i64], dtype: DType, channels_last: bool) -> Result<Tensor> {
-        let tensor = ffi::allocate(self.frame, sizes, element_type(dtype), channels_last);
-        // SAFETY: a new tensor carries a reference.
-        let reference = unsafe { Reference::take(tensor.map_err(torch_error)?) };
-        let reference = reference.ok_or_else(|| Error::Internal("no tensor was made".into()))?;
-        let tensor = reference.describe(self.frame)?;
+        let tensor =
+            Reference::allocate(self.frame, sizes, dtype, channels_last)?.describe(self.frame)?;
         self.note(|it| it.allocations.push((tensor.data, (sizes.into(), dtype, channels_last))));
         Ok(tensor)
     }
@@ -107,8 +96,20 @@ impl Framework for Libtorch<'_> {
     fn redispatch(&self, stand_in: Option<&'static str>) -> Result<Tensors> {
         if let Some((own, values)) = self.call.filter(|_| ffi::is_kernel(self.frame)) {
             let operator = stand_in.and_then(ops::operator_named).unwrap_or(own);
+            let mut call =
+                KernelCall::of_read(self.precision()?, ptr::from_ref(operator).addr(), values);
+            let allocate = |sizes: &[i64], dtype, channels_last| {
+                let tensor = self.allocate(sizes, dtype, channels_last)?;
+                let address = tensor.data;
+                Ok((Some(tensor), address))
+            };
+            if let Some(results) = call.replay(self, allocate)? {
+                return Ok(results);
+            }
             ffi::stay_below_autograd(self.frame, true);
-            let results = operator.invoke(self, values, false);
+            let results = call.record(|journal| {
+                operator.invoke(&Libtorch { journal: Some(journal), ..*self }, values, false)
+            });
             ffi::stay_below_autograd(self.frame, false);
             return results;
         }

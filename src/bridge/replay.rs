@@ -10,12 +10,10 @@ use foldhash::HashMap;
 use tinyvec::TinyVec;
 
 use super::ffi::{self, Frame, RawValue};
-use super::libtorch::{Journal, Libtorch};
-use super::signature::{Signature, sign};
-use super::values::{Reference, element_type, torch_error};
+use super::signature::{Signature, sign, sign_read};
 use crate::Result;
 use crate::backend::Operands;
-use crate::ops::{CheckedProblem, Dims, Framework, Tensor};
+use crate::ops::{CheckedProblem, Dims, Framework, IValue, Precision, Tensor, Tensors};
 use crate::problem::{DType, Operand, Problem};
 use crate::registry::Device;
 
@@ -23,9 +21,17 @@ const MAX_REPLAYS: usize = 2048;
 
 thread_local!(static REPLAYS: RefCell<HashMap<Box<[i64]>, Rc<Replay>>> = RefCell::default());
 
+/// What a kernel has asked of libtorch.
+#[derive(Default)]
+pub struct Journal {
+    /// Each tensor's address, with the arguments that made it.
+    pub allocations: Vec<(usize, (Dims, DType, bool))>,
+    pub runs: Vec<(Device, Problem, Operands)>,
+    pub has_dispatched: bool,
+}
+
 /// A call, as far as a replay needs it.
-pub struct KernelCall<'a> {
-    frame: &'a Frame,
+pub struct KernelCall {
     signature: Signature,
     /// The address of each tensor among the arguments, and the bytes of storage from there on.
     memory: TinyVec<[(usize, usize); 16]>,
@@ -40,25 +46,49 @@ struct Replay {
     operands: Vec<(Operand, usize, usize)>,
 }
 
-impl<'a> KernelCall<'a> {
+impl KernelCall {
+    /// `operator` is any number that no other operator is given.
+    ///
     /// # Safety
-    /// The arguments' tensors must be live for `'a`, and the frame that of operator `index`'s kernel.
+    /// The arguments' tensors must be live, and the frame a kernel's.
     #[inline]
-    pub unsafe fn new(frame: &'a Frame, index: usize, arguments: &'a [RawValue]) -> Result<Self> {
-        let precision = Libtorch::without_call(frame).precision()?;
-        let flags = [precision.conv_tf32, precision.matmul_tf32, precision.deterministic];
-        let mut call = Self { frame, signature: Signature::new(), memory: TinyVec::new() };
-        call.signature
-            .push(flags.into_iter().fold(index as i64, |it, flag| it << 1 | i64::from(flag)));
+    pub unsafe fn of_raw(
+        precision: Precision,
+        frame: &Frame,
+        operator: usize,
+        arguments: &[RawValue],
+    ) -> Result<Self> {
+        let mut call = Self::new(precision, operator);
         let note = |view: &ffi::TensorView| call.memory.push((view.data, view.capacity));
         // SAFETY: passed on to the caller.
         unsafe { sign(frame, arguments, &mut call.signature, note) }?;
         Ok(call)
     }
 
-    /// The results, which each carry a reference, if an earlier call has shown the way.
+    /// For arguments that autograd has had read, in a kernel's frame.
     #[inline]
-    pub fn replay(&mut self) -> Result<Option<Vec<usize>>> {
+    pub fn of_read(precision: Precision, operator: usize, arguments: &[IValue]) -> Self {
+        let mut call = Self::new(precision, operator);
+        sign_read(arguments, &mut call.signature, |it| call.memory.push((it.data, it.capacity)));
+        call
+    }
+
+    #[inline]
+    fn new(precision: Precision, operator: usize) -> Self {
+        let flags = [precision.conv_tf32, precision.matmul_tf32, precision.deterministic];
+        let mut call = Self { signature: Signature::new(), memory: TinyVec::new() };
+        let head = flags.into_iter().fold(operator as i64, |it, flag| it << 1 | i64::from(flag));
+        call.signature.push(head);
+        call
+    }
+
+    /// The results, if an earlier call has shown the way. `allocate` gives each with its address.
+    #[inline]
+    pub fn replay<T>(
+        &mut self,
+        framework: &impl Framework,
+        allocate: impl Fn(&[i64], DType, bool) -> Result<(T, usize)>,
+    ) -> Result<Option<Vec<T>>> {
         // A thread that is ending has none.
         let known = REPLAYS.try_with(|all| all.borrow().get(&self.signature[..]).cloned());
         let Ok(Some(replay)) = known else { return Ok(None) };
@@ -71,12 +101,9 @@ impl<'a> KernelCall<'a> {
         }
         let mut results = Vec::with_capacity(replay.results.len());
         for (sizes, dtype, channels_last) in &replay.results {
-            let tensor = ffi::allocate(self.frame, sizes, element_type(*dtype), *channels_last);
-            let tensor = tensor.map_err(torch_error)?;
-            // SAFETY: a new tensor is live, and carries a reference.
-            results.extend(unsafe { Reference::take(tensor) });
-            // SAFETY: as above.
-            self.memory.push((unsafe { ffi::address(tensor) }, 0));
+            let (result, address) = allocate(sizes, *dtype, *channels_last)?;
+            results.push(result);
+            self.memory.push((address, 0));
         }
         let mut operands = Operands::default();
         for &(operand, place, _) in &replay.operands {
@@ -84,13 +111,18 @@ impl<'a> KernelCall<'a> {
         }
         let job =
             CheckedProblem { device: replay.device, problem: &replay.problem, operands: &operands };
-        Libtorch::without_call(self.frame).run(job)?;
-        Ok(Some(results.into_iter().map(Reference::give).collect()))
+        framework.run(job)?;
+        Ok(Some(results))
     }
 
-    /// Keeps what the call did, if that was to allocate `results` and to run one problem on them.
-    pub fn remember(&self, journal: Journal, results: &[Option<Tensor>]) {
-        if let Some(replay) = self.replay_of(journal, results) {
+    /// Takes the long way, and keeps it if it was to allocate the results and to run one problem.
+    pub fn record(
+        &self,
+        invoke: impl FnOnce(&RefCell<Journal>) -> Result<Tensors>,
+    ) -> Result<Tensors> {
+        let journal = RefCell::default();
+        let results = invoke(&journal)?;
+        if let Some(replay) = self.replay_of(journal.into_inner(), &results) {
             let _ = REPLAYS.try_with(|all| {
                 let mut all = all.borrow_mut();
                 if all.len() >= MAX_REPLAYS {
@@ -99,6 +131,7 @@ impl<'a> KernelCall<'a> {
                 all.insert(self.signature[..].into(), Rc::new(replay));
             });
         }
+        Ok(results)
     }
 
     fn replay_of(&self, journal: Journal, results: &[Option<Tensor>]) -> Option<Replay> {

@@ -5,7 +5,9 @@ use tinyvec::TinyVec;
 use super::ffi::{self, Frame, RawValue, TensorView, ValueKind};
 use super::values::torch_error;
 use crate::Result;
+use crate::ops::{IValue, Location, Tensor};
 use crate::problem::MAX_ALIGNMENT;
+use crate::registry::Device;
 
 pub type Signature = TinyVec<[i64; 80]>;
 
@@ -45,14 +47,59 @@ pub unsafe fn sign(
             }
             ValueKind::Text => {
                 words.push(head(value.text.len()));
-                let (whole, rest) = value.text.as_chunks();
-                words.extend(whole.iter().map(|&word| i64::from_le_bytes(word)));
-                words.push(rest.iter().fold(0, |word, &byte| word << 8 | i64::from(byte)));
+                sign_text(value.text, words);
             }
             _ => words.extend_from_slice(&[head(0), value.integer ^ value.real.to_bits() as i64]),
         }
     }
     Ok(())
+}
+
+/// The same for arguments that have been read. Its words differ, so the two must be kept apart.
+#[inline]
+pub fn sign_read(arguments: &[IValue], words: &mut Signature, mut visit: impl FnMut(&Tensor)) {
+    let head = |kind: ValueKind, length: usize| (length as i64) << 8 | i64::from(kind.repr);
+    let mut sign_tensor = |tensor: &Tensor, words: &mut Signature| {
+        let dtype = tensor.dtype.as_ref().map_or(u8::MAX, |&dtype| dtype as u8);
+        let [device, index] = match tensor.location {
+            Location::Memory(Device::Cpu) => [0, 0],
+            Location::Memory(Device::Cuda(index)) => [1, index],
+            Location::Meta | Location::Other => [2, 0],
+        };
+        let facts = u32::from_le_bytes([dtype, device, index, tensor.alignment() as u8]);
+        words.push(i64::from(facts) << 32 | head(ValueKind::Tensor, tensor.rank()));
+        words.extend_from_slice(&tensor.sizes);
+        words.extend_from_slice(&tensor.strides);
+        visit(tensor);
+    };
+    for value in arguments {
+        match value {
+            IValue::Tensor(tensor) => sign_tensor(tensor, words),
+            IValue::Tensors(tensors) => {
+                words.push(head(ValueKind::Tensors, tensors.len()));
+                tensors.iter().for_each(|tensor| sign_tensor(tensor, words));
+            }
+            IValue::Ints(integers) => {
+                words.push(head(ValueKind::Ints, integers.len()));
+                words.extend_from_slice(integers);
+            }
+            IValue::Text(text) => {
+                words.push(head(ValueKind::Text, text.len()));
+                sign_text(text.as_bytes(), words);
+            }
+            IValue::Int(integer) => words.extend([head(ValueKind::Int, 0), *integer]),
+            IValue::Float(real) => words.extend([head(ValueKind::Float, 0), real.to_bits() as i64]),
+            IValue::None => words.push(head(ValueKind::None, 0)),
+            _ => unreachable!("no argument is read as any other kind"),
+        }
+    }
+}
+
+#[inline]
+fn sign_text(text: &[u8], words: &mut Signature) {
+    let (whole, rest) = text.as_chunks();
+    words.extend(whole.iter().map(|&word| i64::from_le_bytes(word)));
+    words.push(rest.iter().fold(0, |word, &byte| word << 8 | i64::from(byte)));
 }
 
 #[inline]

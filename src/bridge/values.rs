@@ -41,6 +41,26 @@ impl Reference {
         }
     }
 
+    #[inline]
+    pub fn allocate(
+        frame: &Frame,
+        sizes: &[i64],
+        dtype: DType,
+        channels_last: bool,
+    ) -> Result<Self> {
+        let tensor = ffi::allocate(frame, sizes, element_type(dtype), channels_last);
+        // SAFETY: a new tensor carries a reference.
+        let reference = unsafe { Self::take(tensor.map_err(torch_error)?) };
+        reference.ok_or_else(|| Error::Internal("no tensor was made".into()))
+    }
+
+    /// Of its first element.
+    #[inline]
+    pub fn address(&self) -> usize {
+        // SAFETY: this holds one reference.
+        unsafe { ffi::address(self.0.get()) }
+    }
+
     /// The tensor's address, with this reference.
     pub fn give(self) -> usize {
         std::mem::ManuallyDrop::new(self).0.get()

@@ -172,6 +172,7 @@ coefficients! {
         stores,         // Weight of its epilogue
         two_stores,     // Factor on that with two warpgroups
         shared_stores,  // The share of it that other blocks cannot use
+        stage_rate,     // The bytes of a stage that arrive in a cycle, once its first has
         slab_store,     // Storing a product's fragment
         partial_store,  // Storing a weight gradient's fragment
         overlap,        // The share of a block's waits that shows beside other blocks

@@ -62,13 +62,13 @@ pub fn cycles(product: &LinedGemm, tiles: &AmpereMatmulTiles, target: Target) ->
         if product.numerics.tf32 { costs.rounding * depth * warp.loads() as f64 } else { 0.0 };
     // Half a line takes as many requests as a whole one.
     let narrowness = if tiles.depth_units < 8 { costs.half_lines } else { 1.0 };
+    let bytes = ((tiles.rows.min(product.rows) + width) * tiles.depth_units * UNIT_BYTES) as f64;
     let step = StepWork {
         depth,
-        bytes: narrowness
-            * ((tiles.rows.min(product.rows) + width) * tiles.depth_units * UNIT_BYTES) as f64,
+        bytes: narrowness * bytes,
         issue: costs.line_copy * units / occupancy.threads() as f64 + rounding,
         wavefronts: narrowness * units / 8.0,
-        latency: costs.latency / (stages as f64 - 1.0 - 1.0 / depth),
+        latency: (costs.latency + bytes / costs.stage_rate) / (stages as f64 - 1.0 - 1.0 / depth),
         wait: 0.0,
     };
     let stores = costs.slab_store * (occupancy.warps * warp.products()) as f64
