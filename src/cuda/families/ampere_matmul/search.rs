@@ -14,7 +14,10 @@ pub fn ranked(product: &LinedGemm, target: Target) -> Vec<(AmpereMatmulTiles, f6
     let mut costed = Vec::new();
     for unsplit in shapes(product) {
         let blocks = unsplit.counts(product).iter().product::<usize>();
-        let filling = unsplit.resident * target.gpu.multiprocessors / blocks;
+        // Once every multiprocessor has a block, a second launch costs more than further blocks gain.
+        let has_idle = blocks < target.gpu.multiprocessors;
+        let filling =
+            if has_idle { unsplit.resident * target.gpu.multiprocessors / blocks } else { 1 };
         let filled =
             AmpereMatmulTiles { splits: filling.min(product.epilogue.most_splits()), ..unsplit };
         let mut splits = [unsplit, filled].map(|tiles| tiles.split(product).count).to_vec();
