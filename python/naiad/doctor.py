@@ -79,8 +79,8 @@ def _outlook(gpu: dict[str, Any]) -> str:
             "cuDNN's, and large products to be level with cuBLAS."
         )
     return (
-        "Naiad has only portable kernels for this GPU, which mostly lose to cuDNN and cuBLAS. "
-        'Use enable(), which takes only the shapes where they win, not patch() or backend="naiad".'
+        "Naiad has tensor-core kernels for this GPU, but has timed them only on an H100. "
+        "Start with enable(), which takes only the shapes where they win here."
     )
 
 

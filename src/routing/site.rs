@@ -120,8 +120,8 @@ impl Site {
         self.score.get().map_or_else(|| self.bet(), |score| Ok(Self::follow(score)))
     }
 
-    /// For calls that can be neither timed nor put off. Naiad is known to lose in float64, and on
-    /// GPUs for which it has only portable kernels.
+    /// For calls that can be neither timed nor put off. Naiad is known to lose in float64, and has
+    /// been timed on no GPU but Hopper.
     fn bet(&self) -> Result<Ruling> {
         let problems = &self.workload()?.problems;
         let is_likely = self.subject.device().gpu()?.is_none_or(|it| it.gpu().is_hopper())

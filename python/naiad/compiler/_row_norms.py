@@ -150,10 +150,11 @@ def take_row_norms(graph: fx.Graph) -> None:
     inputs = (_unshaped(source(node)) for node in graph.nodes if node.target in _PRODUCTS)
     for normalised in dict.fromkeys(inputs):
         norm, products = _norm_of(normalised), list(dict.fromkeys(readers(normalised)))
-        if norm and _gains(fake(norm.x)) and is_in_memory(norm.x):
-            if all(
-                _can_take(it, normalised) and Place(it, mutations).sees_same_memory(norm.squares)
-                for it in products
-            ):
-                for product in products:
-                    _take(product, norm)
+        if not (norm and _gains(fake(norm.x)) and is_in_memory(norm.x)):
+            continue
+        if all(
+            _can_take(it, normalised) and Place(it, mutations).sees_same_memory(norm.squares)
+            for it in products
+        ):
+            for product in products:
+                _take(product, norm)
