@@ -51,6 +51,7 @@ size_t allocate(const Frame& frame, rust::Slice<const int64_t> sizes, ElementTyp
 uint8_t* workspace(const Frame& frame, size_t bytes);
 Switches switches(const Frame& frame);
 bool tunes() noexcept;
+size_t carve_out() noexcept;
 size_t stream(const Frame& frame);
 
 // Arguments that are left out at the end take their defaults.

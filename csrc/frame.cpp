@@ -250,6 +250,16 @@ Switches switches(const Frame& frame) {
 
 bool tunes() noexcept { return at::globalContext().benchmarkCuDNN(); }
 
+size_t carve_out() noexcept {
+  // PyTorch says that it may remove this at any time.
+  return [](const auto& context) -> size_t {
+    if constexpr (requires { context._SMCarveout_EXPERIMENTAL(); }) {
+      return std::max(context._SMCarveout_EXPERIMENTAL().value_or(0), 0);
+    }
+    return 0;
+  }(at::globalContext());
+}
+
 size_t stream(const Frame& frame) {
   if (!frame.device.value().is_cuda()) return 0;
   const c10::impl::VirtualGuardImpl cuda(c10::kCUDA);

@@ -50,6 +50,11 @@ pub trait Host {
     /// Runs `body` on disjoint ranges that cover `0..count`, and returns when all are done.
     fn parallel_for(&self, count: usize, body: &(dyn Fn(Range<usize>) + Sync));
 
+    /// The multiprocessors to leave to other kernels, such as NCCL's.
+    fn carve_out(&self) -> usize {
+        0
+    }
+
     /// The problems that this call will lead to: those of its backward pass. Asked for only when
     /// the call has no plan.
     fn upcoming(&self) -> Vec<Problem> {

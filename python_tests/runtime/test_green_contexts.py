@@ -90,6 +90,21 @@ def test_work_is_ordered_with_the_callers_and_planned_for_its_multiprocessors(tm
     assert planned == [16, whole, 8, whole, 16, whole]
 
 
+def work_with_a_carve_out():
+    x, weight = factors("cuda")
+    planned = []
+    for carve_out in (None, 16, None):
+        torch._C._set_sm_carveout_experimental(carve_out)
+        assert_product(ops.linear(x, weight), x, weight)
+        planned.append(planned_multiprocessors())
+    return planned
+
+
+def test_pytorchs_carve_out_is_left_free(tmp_path):
+    whole = torch.cuda.get_device_properties(0).multi_processor_count
+    assert in_new_process(tmp_path, work_with_a_carve_out).value == [whole, whole - 16, whole]
+
+
 def capture_in_a_green_context():
     x, weight = factors("cuda")
     torch.cuda.synchronize()

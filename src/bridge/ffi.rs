@@ -172,6 +172,7 @@ mod shared {
         fn workspace(frame: &Frame, bytes: usize) -> Result<*mut u8>;
         fn switches(frame: &Frame) -> Result<Switches>;
         fn tunes() -> bool;
+        fn carve_out() -> usize;
         fn stream(frame: &Frame) -> Result<usize>;
 
         unsafe fn dispatch(

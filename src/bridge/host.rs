@@ -30,12 +30,13 @@ pub struct TorchHost<'a> {
     frame: &'a Frame,
     stream: usize,
     upcoming: &'a dyn Fn() -> Vec<Problem>,
+    pub carve_out: usize,
 }
 
 impl<'a> TorchHost<'a> {
     /// For the frame of a kernel.
     pub fn new(frame: &'a Frame, upcoming: &'a dyn Fn() -> Vec<Problem>) -> Result<Self> {
-        Ok(Self { frame, stream: ffi::stream(frame).map_err(torch_error)?, upcoming })
+        Ok(Self { frame, stream: ffi::stream(frame).map_err(torch_error)?, upcoming, carve_out: 0 })
     }
 }
 
@@ -65,6 +66,10 @@ impl Host for TorchHost<'_> {
             resume_unwind(panic);
         }
         assert_eq!(status, 0, "libtorch's thread pool failed");
+    }
+
+    fn carve_out(&self) -> usize {
+        self.carve_out
     }
 
     fn upcoming(&self) -> Vec<Problem> {

@@ -24,7 +24,7 @@ pub struct Libtorch<'a> {
     pub frame: &'a Frame,
     /// The operator and its arguments. A backward pass has none.
     pub call: Option<(&'a Operator, &'a [IValue<'a>])>,
-    /// Whether PyTorch's and Naiad's switches for tuning are followed.
+    /// Whether PyTorch's and Naiad's switches for tuning, and the carve-out, are followed.
     pub may_tune: bool,
     pub journal: Option<&'a RefCell<Journal>>,
 }
@@ -87,7 +87,11 @@ impl Framework for Libtorch<'_> {
             let problems = ops::forecast(operator, values, precision).into_iter();
             problems.skip_while(|problem| problem != job.problem).skip(1).collect()
         };
-        let host = TorchHost::new(self.frame, &upcoming)?;
+        let mut host = TorchHost::new(self.frame, &upcoming)?;
+        // A call that must not wait keeps the plan that was compiled and timed for it.
+        if self.may_tune {
+            host.carve_out = ffi::carve_out();
+        }
         // SAFETY: a job's operands lie as its problem says, and the frame is on their device.
         let call = unsafe { Invocation::new(job.problem, job.operands, &host) };
         registry::run(job.device, call, self.may_tune && (ffi::tunes() || registry::autotunes()))

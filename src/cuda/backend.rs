@@ -52,7 +52,9 @@ impl CudaBackend {
 
     /// How many multiprocessors to plan for on the call's stream.
     pub fn multiprocessors_for(&self, call: Invocation) -> Result<usize> {
-        Ok(self.modules.device.multiprocessors_for(call)?.min(self.gpu.multiprocessors))
+        let all = self.modules.device.multiprocessors_for(call)?.min(self.gpu.multiprocessors);
+        // Clusters are pairs.
+        Ok(all.saturating_sub(call.host().carve_out().next_multiple_of(2)).max(all.min(2)))
     }
 
     /// Compiles and loads a problem's program, which may be meant for a smaller or older GPU.

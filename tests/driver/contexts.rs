@@ -68,6 +68,17 @@ fn a_new_context_with_an_old_handle_gets_its_own_plans() {
 }
 
 #[test]
+fn a_carve_out_is_left_free_in_pairs() {
+    let (mut stream, problem) =
+        (null_stream_of_green_context(64), bfloat16(linear(4096, 4096, 1024)));
+    for (carve_out, left) in [(32, 32), (47, 16), (1000, 2), (0, 64)] {
+        stream.carve_out = carve_out;
+        stream.call(&problem, false).unwrap();
+        assert_eq!((planned_multiprocessors(), stream.green_grid()), (left, left));
+    }
+}
+
+#[test]
 fn another_gpus_context_is_not_the_calls() {
     let mut stream = Stream::on_new_device();
     stream.is_null = true;

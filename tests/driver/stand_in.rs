@@ -109,6 +109,7 @@ pub struct Stream {
     /// Whether the host gives the null stream in its place.
     pub is_null: bool,
     pub memory_bytes: usize,
+    pub carve_out: usize,
     pub upcoming: Vec<Problem>,
 }
 
@@ -124,7 +125,16 @@ impl Stream {
         LazyLock::force(&DRIVER);
         let (is_capturing, workspace, is_green, is_null, upcoming) = Default::default();
         let memory_bytes = usize::MAX;
-        Self { is_capturing, workspace, ordinal, is_green, is_null, memory_bytes, upcoming }
+        Self {
+            is_capturing,
+            workspace,
+            ordinal,
+            is_green,
+            is_null,
+            memory_bytes,
+            carve_out: 0,
+            upcoming,
+        }
     }
 
     pub fn call(&self, problem: &Problem, tune: bool) -> Result<()> {
@@ -189,6 +199,10 @@ impl Stream {
 impl Host for Stream {
     fn stream(&self) -> *mut c_void {
         if self.is_null { ptr::null_mut() } else { ptr::from_ref(self).cast_mut().cast() }
+    }
+
+    fn carve_out(&self) -> usize {
+        self.carve_out
     }
 
     fn workspace(&self, bytes: usize) -> Result<NonNull<u8>> {

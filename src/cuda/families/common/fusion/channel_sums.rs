@@ -39,11 +39,14 @@ impl<'a> ChannelSums<'a> {
     }
 
     pub fn describe(&self, launch: &mut LaunchBuilder) {
+        self.describe_lines(launch);
+        launch.value("summed_images", self.images).value("summed_parts", self.parts);
+    }
+
+    fn describe_lines(&self, launch: &mut LaunchBuilder) {
         launch
             .pointer("channel_sums", type_name(Self::dtype(self.numerics)), self.buffer)
-            .value("summed_channels", self.channels)
-            .value("summed_images", self.images)
-            .value("summed_parts", self.parts);
+            .value("summed_channels", self.channels);
     }
 
     /// Appends the launches that add the parts. Sums by channel have many parts and few totals, and
@@ -75,7 +78,7 @@ impl<'a> ChannelSums<'a> {
             _ => (8, 128),
         };
         let channel_tiles = self.channels.div_ceil(lanes);
-        self.describe(&mut launch);
+        self.describe_lines(&mut launch);
         launch
             .constant("SLICES", slices)
             .constant("SUMS", self.targets().count())
