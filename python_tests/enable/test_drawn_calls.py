@@ -142,7 +142,7 @@ def test_convolutions(target, compare):
     assert_mostly_taken([compare(aten.convolution, arguments) for arguments in draws])
 
 
-def test_the_backward_passes_of_convolutions(target, compare):
+def test_the_backward_passes_of_convolutions(target, compare, monkeypatch):
     taken = []
     for draw in seeds(target):
         input, weight, bias, *numbers = draw_convolution(draw, target)
@@ -152,7 +152,11 @@ def test_the_backward_passes_of_convolutions(target, compare):
             wanted = [*draw.choice([(True, True), (True, False), (False, True)]), bias is not None]
             sizes = None if bias is None else list(bias.shape)
             arguments = [grad, input, weight, sizes, *numbers, wanted]
-            taken.append(compare(aten.convolution_backward, arguments))
+            with monkeypatch.context() as patch:
+                # oneDNN's own kernel for these passes the end of a tensor, in float32 too.
+                if weight.shape[2:].numel() == 1 and max(numbers[0]) > 1:
+                    patch.setattr(torch.backends.mkldnn, "enabled", False)
+                taken.append(compare(aten.convolution_backward, arguments))
     assert_mostly_taken(taken)
 
 
