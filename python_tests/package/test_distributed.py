@@ -1,6 +1,8 @@
 """DDP, FSDP2 and DTensor on two processes, each against one process on PyTorch's layers."""
 
 import copy
+import faulthandler
+import functools
 import os
 import traceback
 from datetime import timedelta
@@ -21,6 +23,8 @@ from support.models import products
 from support.targets import Target, assert_accurate
 
 RANKS = 2
+# Every rank draws the same values, so none need be sent. Gloo's scatter can spin for ever.
+distribute = functools.partial(distribute_tensor, src_data_rank=None)
 ops = torch.ops.triton
 
 
@@ -86,7 +90,9 @@ def tensor_parallel(mesh):
         "up_proj": ColwiseParallel(),
         "down_proj": RowwiseParallel(),
     }
-    model = parallelize_module(naiad.patch(copy.deepcopy(reference)), mesh, plan)
+    model = parallelize_module(
+        naiad.patch(copy.deepcopy(reference)), mesh, plan, src_data_rank=None
+    )
     assert_trains_alike(model, reference, torch.randn(2, 3, 16))
 
 
@@ -95,10 +101,10 @@ def fused_tensor_parallel(mesh):
     tensors = [torch.randn(shape) for shape in [(2, 3, 16), (24, 16), (24, 16), (16, 24)]]
     places = [Replicate(), Shard(0), Shard(0), Shard(1)]
     x, w1, w2, down = leaves = [
-        distribute_tensor(tensor, mesh, [place]).requires_grad_()
+        distribute(tensor, mesh, [place]).requires_grad_()
         for tensor, place in zip(tensors, places, strict=True)
     ]
-    grad = distribute_tensor(torch.randn(2, 3, 16), mesh, [Replicate()])
+    grad = distribute(torch.randn(2, 3, 16), mesh, [Replicate()])
     with CommDebugMode() as traffic:
         output = ops.linear(ops.gated_proj(x, w1, w2), down)
     assert traffic.get_total_counts() == 0
@@ -122,7 +128,7 @@ def any_placement(mesh):
         first, second, *_ = tensors
         for split in ({first: 0}, {second: 0}, {first: -1, second: 1}, {first: 0, second: 0}):
             leaves = {
-                name: distribute_tensor(
+                name: distribute(
                     tensor, mesh, [Shard(split[name]) if name in split else Replicate()]
                 ).requires_grad_()
                 for name, tensor in tensors.items()
@@ -146,6 +152,7 @@ SCENARIOS = [
 
 
 def run_scenarios(rank, folder):
+    faulthandler.dump_traceback_later(300, exit=True)
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
     store = dist.FileStore(str(folder / "store"), RANKS)
