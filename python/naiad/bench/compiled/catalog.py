@@ -45,10 +45,10 @@ class Way:
         return f"{self.runner}-{self.layout}"
 
 
-def _resnet50() -> nn.Module:
-    from torchvision.models import resnet50
+def _torchvision(name: str) -> nn.Module:
+    from torchvision.models import get_model
 
-    return resnet50()
+    return get_model(name)
 
 
 def _timm(name: str) -> nn.Module:
@@ -58,6 +58,7 @@ def _timm(name: str) -> nn.Module:
 
 
 _IMAGE = (3, 224, 224)
+_resnet50 = partial(_torchvision, "resnet50")
 MODELS = {
     "resnet50-train": Model(_resnet50, (128, *_IMAGE), True),
     "efficientnet-train": Model(partial(_timm, "efficientnet_b0"), (128, *_IMAGE), True),
@@ -72,13 +73,15 @@ MODELS = {
     "llama-train": Model(partial(architectures.llama, 2048, 8192), (4, 2048, 2048), True),
     "llama-decode": Model(partial(architectures.llama, 4096, 11264, 512), (1, 1, 4096), False),
 }
-_FROM_TIMM = re.compile(r"timm/(\w+)-(train|infer)")
+_LIBRARIES = {"timm": _timm, "torchvision": _torchvision}
+_FROM_LIBRARY = re.compile(rf"({'|'.join(_LIBRARIES)})/(\w+)-(train|infer)")
 
 
 def find(name: str) -> Model:
-    """One of `MODELS`, or any of timm's as `timm/NAME-train` or `timm/NAME-infer`."""
-    if named := _FROM_TIMM.fullmatch(name):
-        return Model(partial(_timm, named[1]), (64, *_IMAGE), named[2] == "train")
+    """One of `MODELS`, or a library's classifier, as `timm/NAME-train` or `torchvision/NAME-infer`."""
+    if named := _FROM_LIBRARY.fullmatch(name):
+        library, model, use = named.groups()
+        return Model(partial(_LIBRARIES[library], model), (64, *_IMAGE), use == "train")
     return MODELS[name]
 
 
@@ -89,7 +92,7 @@ def rows(filters: Filters, on_gpu: bool) -> list[Row]:
     math, passes = ("bf16", [LOOP, GRAPH]) if on_gpu else ("fp32", [LOOP])
     passes += [ENABLED] if ENABLED in filters.passes else []
     layouts = _LAYOUTS if filters.layouts else ("nhwc",)
-    names = dict.fromkeys([*MODELS, *filter(_FROM_TIMM.fullmatch, filters.names)])
+    names = dict.fromkeys([*MODELS, *filter(_FROM_LIBRARY.fullmatch, filters.names)])
     listed = (
         Row("models", name, math, layout, pass_)
         for name, layout, pass_ in product(names, layouts, passes)
