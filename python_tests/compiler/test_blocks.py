@@ -184,14 +184,33 @@ def test_branches_from_one_tensor_each_fuse_their_residual(device):
     "pool",
     [
         *(nn.MaxPool2d(3, 2, 1), nn.MaxPool2d(2), nn.MaxPool2d(3, 2, ceil_mode=True)),
-        *(nn.MaxPool2d(3, 1, 1), nn.MaxPool2d((2, 5), (3, 2), (0, 2))),
+        *(nn.MaxPool2d(3, 1, 1), nn.MaxPool2d((1, 5), (3, 2), (0, 2))),
     ],
     ids=repr,
 )
-def test_the_gradient_of_max_pooling(device, pool):
+def test_max_pooling_normalises_as_it_loads(device, pool):
     model = randomise(nn.Sequential(conv(), nn.BatchNorm2d(16), pool)).to(device)
     graphs = check(model, images(device, shape=(2, 16, 12, 9)))
-    assert graphs.calls()["max_pool2d_with_indices_backward"] == 0
+    assert graphs.calls(0)["_pointwise"] == 0
+    assert not [name for name in graphs.calls() if "max_pool" in name]
+
+
+def test_max_pooling_breaks_ties_as_eager_does(device):
+    model = nn.Sequential(nn.BatchNorm2d(16), nn.MaxPool2d(3, 2, 1)).to(device)
+    x = images(device)[0].round().contiguous(memory_format=torch.channels_last)
+    assert not [name for name in check(model, [x]).calls() if "max_pool" in name]
+
+
+def test_max_pooling_keeps_nan(device):
+    def pooled(x):
+        return F.max_pool2d(x + 1, 3, 2, 1)
+
+    x = images(device)[0].contiguous(memory_format=torch.channels_last)
+    x[x > 2.2] = torch.nan
+    with recorded(generate_code=True) as graphs:
+        result = torch.compile(pooled, backend="naiad")(x)
+    assert not [name for name in graphs.calls() if "max_pool" in name]
+    torch.testing.assert_close(result, pooled(x), equal_nan=True)
 
 
 def test_stochastic_depth(device):

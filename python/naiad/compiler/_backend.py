@@ -26,6 +26,7 @@ from naiad.compiler._pooling import rewrite_pooling_gradients
 from naiad.compiler._precompiling import await_compiles, start_compiles
 from naiad.compiler._row_norms import take_row_norms
 from naiad.compiler._saving import choose_recomputed
+from naiad.compiler._writes import write_in_place
 
 GraphPass = Callable[[fx.Graph], None]
 
@@ -33,6 +34,7 @@ GraphPass = Callable[[fx.Graph], None]
 JOINT_PASSES: tuple[GraphPass, ...] = (lower_and_lay_out, choose_recomputed)
 # On each of the two after partitioning, or on a graph for inference.
 FINAL_PASSES: tuple[GraphPass, ...] = (
+    write_in_place,
     rewrite_pooling_gradients,
     fuse,
     take_row_norms,

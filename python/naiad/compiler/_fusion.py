@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor, fx
+from torch import fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from naiad.compiler import _log
@@ -21,14 +21,15 @@ from naiad.compiler._graph import (
     fake,
     is_dense_in,
     is_needed_in_memory,
+    is_same_view,
     lie_alike,
     long_dims,
     mutates,
     readers,
-    same,
     same_sizes,
     source,
 )
+from naiad.compiler._pooling import pool_on_the_way
 from naiad.compiler._prologues import take_prologue
 from naiad.compiler._regions import MAX_NODES, Place, Region, is_inductors_pointwise, summed_by_row
 from naiad.compiler._stores import choose_stores
@@ -119,22 +120,13 @@ def _partners(product: fx.Node, place: Place) -> Iterator[fx.Node]:
             own = [it for it in (given["weight"], given["bias"]) if it]
             if (
                 base(given["x"]) is base(x)
-                and _is_same_view(fake(given["x"]), fake(x))
+                and is_same_view(fake(given["x"]), fake(x))
                 and same_sizes(fake(given["weight"]).shape, weight.shape)
                 and lie_alike(fake(given["weight"]), weight)
                 and place.sees_same_memory(other)
                 and all(map(place.is_ready, own))
             ):
                 yield other
-
-
-def _is_same_view(first: Tensor, second: Tensor) -> bool:
-    return (
-        first.untyped_storage() is second.untyped_storage()
-        and same_sizes(first.shape, second.shape)
-        and lie_alike(first, second)
-        and same(first.storage_offset(), second.storage_offset())
-    )
 
 
 def _product_call(
@@ -172,7 +164,9 @@ class _Fuser:
             plan = None
             if node.target in _PRODUCTS:
                 plan = self._epilogue(node)
-            elif is_sum(node) or (is_elementwise(node) and is_needed_in_memory(node)):
+            elif is_sum(node) or (
+                is_elementwise(node) and is_needed_in_memory(node) and not pool_on_the_way(node)
+            ):
                 plan = next(filter(None, self._passes(node)), None)
             if plan:
                 self._emit(plan)

@@ -61,6 +61,15 @@ def lie_alike(first: Tensor, second: Tensor) -> bool:
     return all(same(first.stride(dim), second.stride(dim)) for dim in long_dims(first))
 
 
+def is_same_view(first: Tensor, second: Tensor) -> bool:
+    return (
+        first.untyped_storage() is second.untyped_storage()
+        and same_sizes(first.shape, second.shape)
+        and lie_alike(first, second)
+        and same(first.storage_offset(), second.storage_offset())
+    )
+
+
 def is_dense_in(tensor: Tensor, dims: Sequence[int]) -> bool:
     """Whether memory runs through `dims`, outermost first, with no gaps."""
     stride: Size = 1

@@ -1,10 +1,13 @@
-"""The gradient of max pooling, written so that Inductor's kernel for it reads whole vectors.
+"""Max pooling and its gradient as arithmetic on shifted copies, for which Inductor writes better
+kernels than its own lowerings give.
 
-Inductor finds each input's windows by clamped, indirect indices. But inputs that are a stride
-apart have their windows at the same distance, so the gradient is a sum of a few shifted copies.
+It would store the pooling's operand first, and find each input's windows by clamped, indirect
+indices. But inputs that are a stride apart have their windows at the same distance.
 """
 
 import itertools
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -17,7 +20,7 @@ from naiad.compiler._tracing import splice
 
 aten, prims = torch.ops.aten, torch.ops.prims
 
-_MAX_WINDOWS = 9
+_MAX_COPIES = 9
 
 
 class _Axis:
@@ -35,6 +38,24 @@ class _Axis:
         phases = torch.arange(self.stride, dtype=torch.int32, device=device)
         places = phases + (self.padding - self.stride * shift)
         return torch.where((places >= 0) & (places < self.window), places, -(1 << 15))
+
+
+def _maxima(x: Tensor, counts: Sequence[int], rows: _Axis, columns: _Axis) -> tuple[Tensor, Tensor]:
+    """Each window's maximum and its place. As in ATen, the first of equals or the last NaN wins."""
+    spans = [(n - 1) * axis.stride + 1 for n, axis in zip(counts, (rows, columns), strict=True)]
+    pads = [0, 0]
+    for axis, span in zip((columns, rows), reversed(spans), strict=True):
+        pads += [axis.padding, span + axis.window - 1 - axis.size - axis.padding]
+    padded = aten.constant_pad_nd(x.permute(0, 2, 3, 1), pads, -math.inf)
+    first, *others = (
+        padded[:, down : down + spans[0] : rows.stride, right : right + spans[1] : columns.stride]
+        for down, right in itertools.product(range(rows.window), range(columns.window))
+    )
+    best, offsets = first, torch.zeros_like(first, dtype=torch.int8)
+    for place, value in enumerate(others, start=1):
+        is_better = (value > best) | value.isnan()
+        best, offsets = torch.where(is_better, value, best), offsets.masked_fill(is_better, place)
+    return best.permute(0, 3, 1, 2), offsets.permute(0, 3, 1, 2)
 
 
 def _gradient(grad: Tensor, offsets: Tensor, rows: _Axis, columns: _Axis) -> Tensor:
@@ -57,20 +78,37 @@ def _gradient(grad: Tensor, offsets: Tensor, rows: _Axis, columns: _Axis) -> Ten
     return whole[:, : rows.size, : columns.size].permute(0, 3, 1, 2)
 
 
+def _axes(x: Tensor, *geometry: Sequence[Any]) -> list[_Axis] | None:
+    """From the window, stride, padding and dilation. None if the pooling stays as it is."""
+    *numbers, dilation = x.shape[2:], *geometry
+    is_fixed = all(isinstance(it, int) for it in itertools.chain(*numbers, dilation))
+    if not is_fixed or max(dilation) > 1 or objection(x) or x.dim() != 4:
+        return None
+    return list(map(_Axis, *numbers)) if is_channels_last(x) else None
+
+
+def pool_on_the_way(node: fx.Node) -> bool:
+    """If only a max pooling reads `node`, spares its store and returns True."""
+    pool, *others = node.users
+    if others or pool.target is not prims._low_memory_max_pool_with_offsets.default:
+        return False
+    axes = _axes(fake(node), *fake(pool.args[1:5]))
+    if axes is None or not 1 < axes[0].window * axes[1].window <= _MAX_COPIES:
+        return False
+    splice(pool, _maxima, node, fake(pool)[0].shape[2:], *axes)
+    erase_unused(pool)
+    return True
+
+
 def rewrite_pooling_gradients(graph: fx.Graph) -> None:
     target = aten.max_pool2d_with_indices_backward.default
     for node in graph.find_nodes(op="call_function", target=target):
         given = arguments(node)
-        grad, indices, sizes = given["grad_output"], given["indices"], fake(node).shape[2:]
+        grad, indices = given["grad_output"], given["indices"]
         if indices.target is not prims._low_memory_max_pool_offsets_to_indices.default:
             continue
-        _, window, _, stride, padding, dilation = indices.args
-        numbers = (*sizes, *window, *stride, *padding, *dilation)
-        if objection(fake(grad)) or not all(isinstance(it, int) for it in numbers):
-            continue
-        if max(dilation) > 1 or not is_channels_last(fake(node)):
-            continue
-        rows, columns = map(_Axis, sizes, window, stride, padding)
-        if len(rows.shifts) * len(columns.shifts) <= _MAX_WINDOWS:
-            splice(node, _gradient, grad, source(indices), rows, columns)
+        _, window, _, *others = fake(indices.args)
+        axes = _axes(fake(node), window, *others)
+        if axes and len(axes[0].shifts) * len(axes[1].shifts) <= _MAX_COPIES:
+            splice(node, _gradient, grad, source(indices), *axes)
             erase_unused(node)

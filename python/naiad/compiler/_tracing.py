@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from torch import fx
+from torch import Tensor, fx
 from torch._inductor.pattern_matcher import fwd_only
 
 from naiad.compiler._graph import Editor, fake, fake_mode
@@ -29,5 +29,9 @@ def splice(node: fx.Node, function: Callable[..., Any], *args: Any, **kwargs: An
         own_args, own_kwargs = fx.map_arg((part.args, part.kwargs), copies.__getitem__)
         if part.op == "call_function":
             copies[part] = editor.call(part.target, *own_args, **own_kwargs)
-        elif part.op == "output":
+        elif part.op == "output" and isinstance(fake(node), Tensor):
             node.replace_all_uses_with(editor.lay_like(own_args[0], fake(node)))
+        elif part.op == "output":
+            for pick in list(node.users):
+                pick.replace_all_uses_with(editor.lay_like(own_args[0][pick.args[1]], fake(pick)))
+                node.graph.erase_node(pick)

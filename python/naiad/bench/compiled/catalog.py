@@ -78,7 +78,7 @@ _FROM_LIBRARY = re.compile(rf"({'|'.join(_LIBRARIES)})/(\w+)-(train|infer)")
 
 
 def find(name: str) -> Model:
-    """One of `MODELS`, or a library's classifier, as `timm/NAME-train` or `torchvision/NAME-infer`."""
+    """One of `MODELS`, or a library's classifier, such as `torchvision/NAME-infer`."""
     if named := _FROM_LIBRARY.fullmatch(name):
         library, model, use = named.groups()
         return Model(partial(_LIBRARIES[library], model), (64, *_IMAGE), use == "train")
