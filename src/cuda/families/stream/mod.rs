@@ -74,7 +74,8 @@ fn candidates(matmul: &MatmulProblem, target: Target) -> Vec<StreamTiles> {
         let warps = wanted.min(runs.div_ceil(unroll)).next_power_of_two().min(8);
         StreamTiles { rows, columns, warps, unroll: unroll.min(runs) }
     };
-    let wide = if matmul.columns * products >= 4096 { 4 } else { 2 };
+    // Narrow teams leave a shorter tail, but only long rows give them enough to load.
+    let wide = if matmul.columns * products >= 4096 && runs < 16 { 4 } else { 2 };
     let mut candidates = match matmul.rows {
         1 => vec![tiles(1, wide, 1), tiles(1, 6 - wide, 1), tiles(1, 2, 2), tiles(1, 8, 1)],
         2..=4 => vec![tiles(4, 4, 1), tiles(4, 2, 2), tiles(4, 8, 1), tiles(2, 4, 1)],
