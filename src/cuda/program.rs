@@ -97,6 +97,16 @@ pub struct TensorMap {
     pub windows: Vec<WindowAxis>,
 }
 
+impl TensorMap {
+    /// The bytes between two gaps in what is read. L2 should fetch no more than that at once.
+    pub fn unbroken_bytes(&self) -> usize {
+        let line = self.sizes[0] * self.dtype.bytes();
+        let has_gaps = self.strides.first().is_some_and(|&pitch| pitch >= line + 64)
+            || self.windows.first().is_some_and(|axis| axis.step > 1);
+        if has_gaps { line } else { usize::MAX }
+    }
+}
+
 /// Where the corners of a convolution's windows lie along one axis.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct WindowAxis {

@@ -5,7 +5,10 @@ use std::mem::{self, MaybeUninit};
 use std::ptr;
 use std::sync::Arc;
 
-use cudarc::driver::sys::{self, CUlaunchAttributeID as Id, CUtensorMapDataType as MapType};
+use cudarc::driver::sys::{
+    self, CUlaunchAttributeID as Id, CUtensorMapDataType as MapType,
+    CUtensorMapL2promotion as Promotion,
+};
 
 use super::api::call;
 use super::context::{CallStream, Current};
@@ -155,7 +158,11 @@ fn encode(map: &TensorMap, site: LaunchSite) -> Result<sys::CUtensorMap> {
     }
     let interleave = sys::CUtensorMapInterleave::CU_TENSOR_MAP_INTERLEAVE_NONE;
     let swizzle = sys::CUtensorMapSwizzle::CU_TENSOR_MAP_SWIZZLE_128B;
-    let promotion = sys::CUtensorMapL2promotion::CU_TENSOR_MAP_L2_PROMOTION_L2_256B;
+    let promotion = match map.unbroken_bytes() {
+        ..128 => Promotion::CU_TENSOR_MAP_L2_PROMOTION_L2_64B,
+        128..256 => Promotion::CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+        _ => Promotion::CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+    };
     let fill = sys::CUtensorMapFloatOOBfill::CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE;
     // SAFETY: the arrays have the highest rank that the driver accepts, and it only reads them.
     unsafe {
