@@ -9,7 +9,7 @@
 //
 // Expects
 //   SOURCE_FEEDING, SOURCE_PITCH          see feed.cuh
-//   SOURCE_STAGES, WEIGHT_STAGES, RESIDENT_BLOCKS
+//   SOURCE_STAGES, WEIGHT_STAGES, RESIDENT_BLOCKS, p.jobs
 #include "common/ampere/feed.cuh"
 #include "common/ampere/fragments.cuh"
 #include "common/flat/tile_store.cuh"

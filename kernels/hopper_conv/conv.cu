@@ -13,8 +13,7 @@
 //   SOURCE_STAGES, WEIGHT_STAGES, RESIDENT, TEAMS, CONSUMER_REGISTERS, PRODUCER_REGISTERS
 //   HAS_PROLOGUE, PrologueSteps           applied by the gathers
 #include "common/flat/tile_store.cuh"
-#include "common/hopper/pipeline.cuh"
-#include "ptx/grid.cuh"
+#include "common/hopper/share.cuh"
 #include "ptx/tma.cuh"
 
 constexpr bool ALTERNATE = SHARING == Sharing::turns;
@@ -33,8 +32,8 @@ using WeightRing = Ring<WEIGHT_STAGES, SourceRing::END>;
 DEVICE void load_weights(const Params& p) {
   await_prior_grid();
   WeightRing ring;
-  for (Index index = blockIdx.x; index < p.jobs; index += gridDim.x) {
-    const Job job(p, index);
+  for (Share share(p); share.has_item(p); share.advance(p)) {
+    const Job job(p, share.item);
     job.for_each_chunk([&](int chunk) {
       job.for_each_tap_group(chunk, [&](int taps) {
         ring.await_empty();
@@ -51,8 +50,8 @@ DEVICE void load_weights(const Params& p) {
 DEVICE void load_source(const Params& p) {
   await_prior_grid();
   SourceRing ring;
-  for (Index index = blockIdx.x; index < p.jobs; index += gridDim.x) {
-    const Job job(p, index);
+  for (Share share(p); share.has_item(p); share.advance(p)) {
+    const Job job(p, share.item);
     job.for_each_chunk([&](int chunk) {
       const Unit* pixels = job.packed_source(p, chunk);
       const u32 stage = shared_address(shared_memory()) + ring.stage * SOURCE_BYTES;
@@ -71,8 +70,8 @@ DEVICE void load_source(const Params& p) {
 DEVICE void gather_source(const Params& p, int team) {
   SourceRing ring;
   int owner = 0;
-  for (Index index = blockIdx.x; index < p.jobs; index += gridDim.x) {
-    const Job job(p, index);
+  for (Share share(p); share.has_item(p); share.advance(p)) {
+    const Job job(p, share.item);
     job.for_each_chunk([&](int chunk) {
       if (TEAMS == 1 || owner == team) {
         Gather<Source, UNITS, STAGE_PIXELS, TEAM_THREADS> gather(threadIdx.x % WARPGROUP);
@@ -121,8 +120,8 @@ DEVICE void consume(const Params& p, int consumer) {
   WeightRing weights;
   Turns turns(consumer);
   int owner = 0;
-  for (Index index = blockIdx.x; index < p.jobs; index += gridDim.x, owner ^= 1) {
-    const Job job(p, index);
+  for (Share share(p); share.has_item(p); share.advance(p), owner ^= 1) {
+    const Job job(p, share.item);
     if (ALTERNATE && owner != consumer) {
       job.for_each_chunk([&](int chunk) {
         source.advance();
@@ -174,7 +173,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
   if (threadIdx.x == 0) {
     constexpr int READERS = ALTERNATE ? 4 : 8;
     Turns::init();
-    SourceRing::init(TEAMS == 0 ? 1 : TEAM_THREADS / 32, READERS);
+    Share::init();
+    SourceRing::init(TEAMS == 0 ? 1 : TEAM_THREADS, READERS);
     WeightRing::init(1, READERS);
   }
   __syncthreads();
@@ -183,14 +183,18 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
 
   if (warp < 8) {
     set_registers<CONSUMER_REGISTERS>();
+    if (TEAMS == 1 && warp == 7)
+      attend_roll_call(p);  // No warp is spare, but this one has to wait.
     consume(p, warp / 4);
   } else {
     set_registers<PRODUCER_REGISTERS>();
     if (warp == 11) {
       if (threadIdx.x % 32 == 0) load_weights(p);
+    } else if (TEAMS != 1 && warp == (TEAMS == 0 ? 9 : 15)) {
+      attend_roll_call(p);
     } else if constexpr (TEAMS == 0) {
       if (threadIdx.x == 8 * 32) load_source(p);
-    } else if (warp != 15) {
+    } else {
       gather_source(p, warp / 4 - 2);
     }
   }

@@ -12,15 +12,16 @@
 //   INPUT_FORM, INPUT_TRANSPOSED, WEIGHT_FORM, WEIGHT_TRANSPOSED
 //   INPUT_BOXES, p.input_box,             TMA's boxes in a stage, and the lines of each
 //   WEIGHT_BOXES, p.weight_box
-//   p.jobs, p.tiles, p.row_tiles, p.band_rows, p.band_tiles, p.split_depth
+//   SHARES_DEPTH                          whether a cluster has one tile, and its items are stages
+//   p.tiles, p.row_tiles, p.band_rows, p.band_tiles, p.split_depth
 //   p.image_rows, p.image_tiles           for steps that tell images apart
 //   p.reads_weight_once,                  what L2 should drop first
 //   p.reads_input_at_once
 #include "common/fusion/epilogue.cuh"
+#include "common/hopper/share.cuh"
 #include "hopper_matmul/load.cuh"
 #include "hopper_matmul/store_runs.cuh"
 #include "hopper_matmul/swapped.cuh"
-#include "ptx/grid.cuh"
 
 constexpr bool SWAPPED = STORING == Storing::swapped;
 constexpr int CONSUMERS = THREADS / WARPGROUP - 1;
@@ -41,11 +42,14 @@ constexpr int INPUT_MAP = 0, WEIGHT_MAP = 1, RESULT_MAP = 1 + PRODUCTS;
 
 // A block's next piece of work. It runs every phase of a tile before it moves on.
 struct Job {
-  Index index = blockIdx.x / CLUSTER;
+  Share share;
   int phase = 0;
 
-  DEVICE void advance() {
-    if (PHASES == 1 || ++phase == PHASES) phase = 0, index += gridDim.x / CLUSTER;
+  DEVICE explicit Job(const Params& p) : share(p) {}
+
+  DEVICE void advance(const Params& p) {
+    if (SHARES_DEPTH) share.item = p.items;
+    if (!SHARES_DEPTH && (PHASES == 1 || ++phase == PHASES)) phase = 0, share.advance(p);
   }
 };
 
@@ -60,7 +64,7 @@ struct Tile {
 template <class P>
 DEVICE Tile tile_of(const P& p, const Job& job) {
   const int rank = blockIdx.x % CLUSTER;
-  Index split = job.index;
+  Index split = job.share.item;
   Index index = take_digit(split, p.tiles);
   const Index band = index / p.band_tiles;
   index -= band * Index(p.band_tiles);
@@ -85,7 +89,7 @@ DEVICE Tile tile_of(const P& p, const Job& job) {
 // 64 KiB a block delays the loads that are needed first.
 DEVICE void prefetch_weights(const Params& p) {
   constexpr int STEPS = ceil_div(64 << 10, PRODUCTS * WEIGHT_BYTES);
-  const Tile tile = tile_of(p, Job{});
+  const Tile tile = tile_of(p, Job(p));
   const Index end = smaller<Index>(tile.end, tile.begin + STEPS * TILE_DEPTH);
   for (Index depth = tile.begin; depth < end; depth += TILE_DEPTH) {
 #pragma unroll
@@ -97,11 +101,24 @@ DEVICE void prefetch_weights(const Params& p) {
   }
 }
 
+// Splits that share the depth take its stages in turns, from the last: a data gradient may have
+// left those in L2.
+template <class Visit>
+DEVICE void for_each_stage(const Params& p, const Tile& tile, Visit visit) {
+  if constexpr (SHARES_DEPTH) {
+    for (Share share(p); share.has_item(p); share.advance(p)) {
+      visit((p.items - 1 - share.item) / p.tiles * TILE_DEPTH);
+    }
+  } else {
+    for (Index depth = tile.begin; depth < tile.end; depth += TILE_DEPTH) visit(depth);
+  }
+}
+
 DEVICE void produce(const Params& p) {
   Ring<STAGES> ring;
-  for (Job job; job.index < p.jobs; job.advance()) {
+  for (Job job(p); job.share.has_item(p); job.advance(p)) {
     const Tile tile = tile_of(p, job);
-    for (Index depth = tile.begin; depth < tile.end; depth += TILE_DEPTH, ring.advance()) {
+    for_each_stage(p, tile, [&](Index depth) {
       const u32 stage = shared_address(shared_memory()) + ring.stage * STAGE_BYTES;
       ring.await_empty();
       barrier_arrive_expecting(ring.full(),
@@ -117,7 +134,8 @@ DEVICE void produce(const Params& p) {
       load_factor<INPUT_FORM, INPUT_BOXES, INPUT_TRANSPOSED, SHARES_INPUT>(
           p, {stage, ring.full(), p.reads_input_at_once != 0}, p.maps[INPUT_MAP], tile.row, depth,
           p.input_box, 0);
-    }
+      ring.advance();
+    });
   }
   // The other block's consumers still arrive at this block's barriers, so it must outlast them.
   if (CLUSTER > 1) {
@@ -214,9 +232,10 @@ DEVICE void store_pairs(const Params& p, const Sums& sums, const Tile& tile, Ind
 }
 
 // The mainloop of one tile. Its last products are still running.
-DEVICE Release multiply_tile(Sums& sums, Ring<STAGES>& ring, int stages, int first_row) {
+DEVICE Release multiply_tile(const Params& p, const Tile& tile, Sums& sums, Ring<STAGES>& ring,
+                             int first_row) {
   Release used;
-  for (int i = 0; i < stages; ++i, ring.advance()) {
+  for_each_stage(p, tile, [&](Index) {
     ring.await_full();
     if constexpr (SWAPPED) {
       const u8* stage = shared_memory() + ring.stage * STAGE_BYTES;
@@ -227,7 +246,8 @@ DEVICE Release multiply_tile(Sums& sums, Ring<STAGES>& ring, int stages, int fir
       used.settle();
     }
     used = {ring.empty()};
-  }
+    ring.advance();
+  });
   return used;
 }
 
@@ -237,15 +257,14 @@ DEVICE void consume(const Params& p, int warp) {
   const int first_row = consumer % SHARERS * ROW_BLOCKS * 64;
   u8* slots = shared_memory() + STAGES * STAGE_BYTES + warp * STORE_SLOTS * SLOT_BYTES;
   Choose<HOW == Storing::runs, RunStore<ROW_BLOCKS>, BoxStore> out(p, slots);
-  if constexpr (HOW == Storing::runs) out.place_terms(tile_of(p, Job{}).column);
+  if constexpr (HOW == Storing::runs) out.place_terms(tile_of(p, Job(p)).column);
   Ring<STAGES> ring;
   Turns turns(consumer);
   int owner = 0;
-  for (Job job; job.index < p.jobs; job.advance(), owner ^= 1) {
+  for (Job job(p); job.share.has_item(p); job.advance(p), owner ^= 1) {
     const Tile tile = tile_of(p, job);
-    const int stages = ceil_div<Index>(tile.end - tile.begin, TILE_DEPTH);
     if (ALTERNATE && owner != consumer) {
-      ring.skip(stages);
+      ring.skip(ceil_div<Index>(tile.end - tile.begin, TILE_DEPTH));
       continue;
     }
     const Corner corner = {tile.row + first_row + warp % 4 * 16, tile.column, tile.end_row,
@@ -254,7 +273,7 @@ DEVICE void consume(const Params& p, int warp) {
     Sums sums = {};
     pin_registers(sums);
     if (ALTERNATE) turns.await();
-    Release used = multiply_tile(sums, ring, stages, first_row);
+    Release used = multiply_tile(p, tile, sums, ring, first_row);
     if (ALTERNATE) turns.pass();
     wgmma_wait<0>();
     pin_registers(sums);
@@ -280,6 +299,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
   if (threadIdx.x == 0) {
     for (const TensorMap& map : p.maps) prefetch_tensor_map(map);
     Turns::init();
+    Share::init();
     Ring<STAGES>::init(1, 4 * SHARERS * CLUSTER);
   }
   if (WEIGHT_FORM == Form::matrix && threadIdx.x == 32 && p.reads_weight_once) prefetch_weights(p);
@@ -290,6 +310,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
   if (warp >= 4 * CONSUMERS) {
     set_registers<40>();
     if (threadIdx.x == CONSUMERS * WARPGROUP) produce(p);
+    if (warp == 4 * CONSUMERS + 1) attend_roll_call(p);
   } else {
     set_registers<232>();
     consume<STORING>(p, warp);

@@ -98,7 +98,7 @@ class RunStore {
       for (int box = 0; box < BOXES; ++box) {
         channels_[box].write_sums(p_, image_, [&](int i) {
           const Index column = column_ + box * 64 + i;
-          return Share{part, column, box * 64 + i < TILE_COLUMNS && column < p_.columns};
+          return SumsPart{part, column, box * 64 + i < TILE_COLUMNS && column < p_.columns};
         });
       }
     }

@@ -11,8 +11,7 @@
 //   BANDS, SOURCE_PIXELS                  the source's runs of pixels, and their length
 //   SOURCE_PITCH, TARGET_PITCH            the units between a stage's lines
 #include "common/flat/filter_tile.cuh"
-#include "common/hopper/pipeline.cuh"
-#include "ptx/grid.cuh"
+#include "common/hopper/share.cuh"
 #include "ptx/tma.cuh"
 
 constexpr int TARGET_AT = SOURCE_GROUPS * BANDS * SOURCE_PITCH;
@@ -27,11 +26,21 @@ DEVICE Unit* stage_of(const Stages& ring) {
   return reinterpret_cast<Unit*>(shared_memory()) + ring.stage * STAGE_UNITS;
 }
 
+// The splits take stages in turns, from the last: a data gradient may have left those in L2.
+DEVICE Index first_pixel_of(const Params& p, const Share& share) {
+  constexpr u32 TILES = Params::row_tiles * Params::column_tiles * Params::groups;
+  return (p.items - 1 - share.item) / TILES * PIXELS;
+}
+
 DEVICE void gather_stages(const Params& p, const Tile& tile, int team) {
   Stages ring;
   ring.skip(team);
+  int turn = team;
 #pragma unroll 1
-  for (Index first = tile.begin + team * PIXELS; first < tile.end; first += TEAMS * PIXELS) {
+  for (Share share(p); share.has_item(p); share.advance(p), --turn) {
+    if (TEAMS > 1 && turn > 0) continue;
+    turn = TEAMS;
+    const Index first = first_pixel_of(p, share);
     Gather<Source, SOURCE_GROUPS, SOURCE_PIXELS, WARPGROUP> source(threadIdx.x % WARPGROUP);
     Gather<Target, TARGET_UNITS, PIXELS, WARPGROUP> target(threadIdx.x % WARPGROUP);
     source.fetch(p, p.source, tile.group, first, [&](int i) { return tile.source_group(i); });
@@ -55,7 +64,8 @@ DEVICE void load_stages(const Params& p, const Tile& tile) {
   constexpr int TARGET_BYTES = (BY_PIXELS ? WIDTH : PIXELS) * sizeof(Unit);
   const int lane = threadIdx.x % 32;
   Stages ring;
-  for (Index first = tile.begin; first < tile.end; first += PIXELS, ring.advance()) {
+  for (Share share(p); share.has_item(p); share.advance(p), ring.advance()) {
+    const Index first = first_pixel_of(p, share);
     ring.await_empty();
     if (lane == 0) {
       barrier_arrive_expecting(ring.full(),
@@ -93,7 +103,7 @@ DEVICE void consume(const Params& p, const Tile& tile, int consumer) {
   Stages ring;
   u32 used = 0;  // The barrier of a stage that is still to be handed back.
 #pragma unroll 1
-  for (Index first = tile.begin; first < tile.end; first += PIXELS, ring.advance()) {
+  for (Share share(p); share.has_item(p); share.advance(p), ring.advance()) {
     const u8* source = reinterpret_cast<const u8*>(stage_of(ring));
     const u32 target = shared_address(stage_of(ring) + TARGET_AT);
     const auto b = BY_PIXELS ? Descriptor::of(target, TARGET_PITCH * sizeof(Unit), 128, false)
@@ -130,13 +140,17 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
     KERNEL_NAME(const __grid_constant__ Params p) {
   const int warp = uniform_warp_index();
   // Threads on both sides touch the stages themselves, so each arrives for itself.
-  if (threadIdx.x == 0) Stages::init(TEAMS == 0 ? 1 : WARPGROUP, CONSUMERS * WARPGROUP);
+  if (threadIdx.x == 0) {
+    Share::init();
+    Stages::init(TEAMS == 0 ? 1 : WARPGROUP, CONSUMERS * WARPGROUP);
+  }
   __syncthreads();
   await_prior_grid();
   release_next_grid();
 
   if (warp < 4 * CONSUMERS) {
     set_registers<CONSUMER_REGISTERS>();
+    if (TEAMS > 0 && warp == 0) attend_roll_call(p);  // No warp is spare, but this one has to wait.
     consume(p, Tile(p), warp / 4);
   } else {
     set_registers<PRODUCER_REGISTERS>();
@@ -144,6 +158,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
       gather_stages(p, Tile(p), warp / 4 - CONSUMERS);
     } else if (warp == 4 * CONSUMERS) {
       load_stages(p, Tile(p));
+    } else if (warp == 4 * CONSUMERS + 1) {
+      attend_roll_call(p);
     }
   }
 }

@@ -20,6 +20,17 @@ DEVICE Unit load_streaming(const void* address) {
   return unit;
 }
 
+// For a word that another block of the launch reads or writes meanwhile.
+DEVICE u64 load_relaxed(const u64* address) {
+  u64 word;
+  asm volatile("ld.relaxed.gpu.global.u64 %0, [%1];" : "=l"(word) : "l"(address) : "memory");
+  return word;
+}
+
+DEVICE void store_relaxed(u64* address, u64 word) {
+  asm volatile("st.relaxed.gpu.global.u64 [%0], %1;" ::"l"(address), "l"(word) : "memory");
+}
+
 DEVICE u64 cache_policy(bool drops_first) {
   constexpr u64 EVICT_FIRST = 0x12F0000000000000, EVICT_NORMAL = 0x1000000000000000;
   return drops_first ? EVICT_FIRST : EVICT_NORMAL;

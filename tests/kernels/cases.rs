@@ -60,6 +60,8 @@ const CONVOLUTIONS: &[&str] = &[
     "bf16 batch=3 in=32 out=64 size=11x10 filter=3x2 stride=2x1 pad=1x0 relu nan",
     // Too few tiles for the GPU, so sums are split.
     "bf16 batch=4 in=136 out=40 size=7x7 filter=3 pad=1 bias relu multiprocessors=132",
+    // Long enough for a roll call, at which the stand-in has some blocks absent.
+    "bf16 nchw|nhwc batch=9 in=64 out=64 size=60x61 filter=3 pad=1 multiprocessors=6",
     // Before Hopper: gathered, copied and packed; with phases that lack taps; folded, merged and split.
     "bf16|tf32 nchw|nhwc batch=3 in=40 out=136 size=13x11 filter=3 pad=1 bias relu sm=80",
     "f16 nhwc batch=3 in=72 out=24 size=15x18 filter=3x1 stride=2 pad=1x0 varying nan sm=89",
@@ -111,6 +113,8 @@ const FUSIONS: &[&str] = &[
     "forward f32|f64 nchw|nhwc batch=2 in=20 out=19 size=9x7 filter=3 steps=norm_residual",
     "forward bf16 nchw|nhwc batch=3 groups=24 size=14x14 filter=3 pad=1 residual sigmoid",
     "input_grad bf16|tf32 nhwc batch=5 in=72 out=136 size=21x20 filter=3 stride=1|2 pad=1 steps=backward",
+    "input_grad bf16 nhwc batch=5 in=136 out=64 size=91x95 stride=1|2 steps=backward|excite \
+     multiprocessors=12",
     "input_grad bf16 nchw|nhwc batch=2 in=40 out=24 size=11x16 stride=2 steps=affine|backward",
     "input_grad f32 batch=3 in=6 out=40 size=12x16 filter=3x4 stride=3x4 steps=affine",
     "input_grad f16 nhwc batch=2 groups=16 size=9x12 filter=3 stride=2 pad=1 steps=backward",

@@ -13,7 +13,7 @@
 //   p.lead, p.tap_shift                   the shift of the first tap, and of each axis's next
 //   SHARING, ROW_BLOCKS, WIDTH            a consumer's share of a tile: blocks of 64 rows, by
 //                                         pixels
-//   p.slices, p.groups, p.row_tiles, p.pixel_tiles, p.image_period, p.jobs
+//   p.slices, p.groups, p.row_tiles, p.pixel_tiles, p.image_period
 //   CHUNKS, p.split_chunks                the stages of a sum, and of one split
 //   STAGE_TAPS, p.taps                    of a stage of weights, and along each axis
 //   MASKED, p.tap_mask                    whether some taps have no weights, and which have
@@ -189,7 +189,8 @@ class TileStore {
         channels_[block].write_sums(p_, image_, [&](int i) {
           const Index own = rows.first_row + i;
           const Index phase = Target::channels_fastest ? own / Target::channels : own % PHASES;
-          return Share{warp * PHASES + phase, channel_of(rows, i), own < Target::folded_channels};
+          return SumsPart{warp * PHASES + phase, channel_of(rows, i),
+                          own < Target::folded_channels};
         });
       });
     }

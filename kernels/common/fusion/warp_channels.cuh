@@ -19,7 +19,7 @@ DEVICE int owned_channel(int i) {
 }
 
 // Which part of which channel's sums a warp has.
-struct Share {
+struct SumsPart {
   Index part, channel;
   bool exists;
 };
@@ -60,17 +60,17 @@ class WarpChannels {
     }
   }
 
-  // Writes the sums of `image`, and starts again. `share_of(i)` places channel `i` of the 64.
-  template <class ShareOf>
-  DEVICE void write_sums(const Params& p, Index image, ShareOf share_of) {
+  // Writes the sums of `image`, and starts again. `part_of(i)` places channel `i` of the 64.
+  template <class PartOf>
+  DEVICE void write_sums(const Params& p, Index image, PartOf part_of) {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      const Share share = share_of(owned_channel(lane() / 8 * 2 + i));
-      const Index line = (image * p.summed_parts + share.part) * Epilogue::SUMS;
+      const SumsPart own = part_of(owned_channel(lane() / 8 * 2 + i));
+      const Index line = (image * p.summed_parts + own.part) * Epilogue::SUMS;
 #pragma unroll
       for (int sum = 0; sum < Epilogue::SUMS; ++sum) {
-        if (share.exists)
-          p.channel_sums[(line + sum) * p.summed_channels + share.channel] = totals_[i].at[sum];
+        if (own.exists)
+          p.channel_sums[(line + sum) * p.summed_channels + own.channel] = totals_[i].at[sum];
       }
       totals_[i] = {};
     }

@@ -6,8 +6,8 @@
 #include "ptx/memory.cuh"
 #include "ptx/wgmma.cuh"
 
-// The barriers take the end of shared memory.
-constexpr int BARRIER_BYTES = 512;
+// The barriers take the end of shared memory. The last two places are share.cuh's.
+constexpr int BARRIER_BYTES = 512, RING_BARRIERS = BARRIER_BYTES / 8 - 2;
 
 DEVICE u32 barrier_address(int index) {
   return shared_address(shared_memory()) + SHARED_BYTES - BARRIER_BYTES + 8 * index;
@@ -18,7 +18,7 @@ DEVICE u32 barrier_address(int index) {
 template <int STAGES, int FIRST = 2>
 struct Ring {
   static constexpr int END = FIRST + 2 * STAGES;
-  static_assert(END * 8 <= BARRIER_BYTES, "too many stages for their barriers");
+  static_assert(END <= RING_BARRIERS, "too many stages for their barriers");
 
   int stage = 0;
   u32 parity = 0;
@@ -53,11 +53,11 @@ struct Ring {
   }
 };
 
-// A warp tells the consumers that it has stored its part of a stage.
+// A thread tells the consumers that it has stored its part of a stage. If one lane spoke for its
+// warp, racecheck could not follow the order.
 DEVICE void publish(u32 full) {
   fence_async_reads();
-  __syncwarp();
-  if (threadIdx.x % 32 == 0) barrier_arrive(full);
+  barrier_arrive(full);
 }
 
 // A stage that a warp has still to hand back, to every block of its cluster.

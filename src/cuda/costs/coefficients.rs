@@ -121,6 +121,7 @@ coefficients! {
         load_power,        // The share of the loads' time that always shows
         box_store,         // Each byte of a row that is stored in boxes
         cut_boxes,         // Factor on that where boxes cut lines
+        spilled_register,  // The share of the steps' time that each one adds
         direct_store,      // Each byte stored from registers
         partial_store,     // Each byte of split-K's sums
         cooperative_steps, // The share of the epilogue's time that shows in a cooperative tile

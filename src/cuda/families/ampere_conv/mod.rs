@@ -61,9 +61,11 @@ impl AmpereConvTiles {
 fn program(schedule: &AmpereConvSchedule, target: Target) -> Result<Program> {
     let AmpereConvSchedule { jobs, occupancy, source, stages, .. } = schedule;
     let grid = Grid::new(schedule.blocks(target)?, occupancy.threads(), stages.bytes);
-    jobs.program(("ampere_conv", "ampere_conv/conv.cu"), grid, &source.gather, target, |launch| {
+    let kernel = ("ampere_conv", "ampere_conv/conv.cu");
+    jobs.program(kernel, grid, &source.gather, target, |_, launch| {
         source.describe(launch, "SOURCE");
         launch
+            .value("jobs", jobs.count())
             .constant("WARP_SLABS", 4)
             .constant("RESIDENT_BLOCKS", occupancy.blocks)
             .constant("SOURCE_STAGES", stages.source)

@@ -37,7 +37,7 @@ impl Family for AmpereWeightGradTiles {
             let shared_bytes = stages * (feeds[0].bytes + feeds[1].bytes);
             let grid = Grid::new(filters.blocks(), occupancy.threads(), shared_bytes);
             let kernel = ("ampere_conv", "ampere_weight_grad/weight_grad.cu");
-            filters.program(kernel, grid, &feeds.map(|feed| feed.gather), target, |launch| {
+            filters.program(kernel, grid, &feeds.map(|feed| feed.gather), target, |_, launch| {
                 feeds[0].describe(launch, "SOURCE");
                 feeds[1].describe(launch, "TARGET");
                 launch

@@ -11,6 +11,7 @@ pub mod hopper;
 pub mod implicit_gemm;
 pub mod packing;
 mod ranking;
+pub mod roll_call;
 pub mod size_class;
 pub mod split_k;
 mod target;
@@ -42,7 +43,9 @@ pub const SOURCES: Sources = embed![
     "common/fusion/functions.cuh",
     "common/fusion/steps.cuh",
     "common/fusion/warp_channels.cuh",
+    "common/hopper/marks.cuh",
     "common/hopper/pipeline.cuh",
+    "common/hopper/share.cuh",
     "common/implicit_gemm/conv.cuh",
     "common/implicit_gemm/gemm.cuh",
     "common/implicit_gemm/matmul.cuh",

@@ -7,6 +7,7 @@ use self::schedule::ConvSchedule;
 pub use self::schedule::ConvTiles;
 use super::common::flat::Jobs;
 use super::common::fusion::{Epilogue, Returned, StepsCode};
+use super::common::roll_call::Work;
 use super::common::{Claim, Family, Offer, Sources, Target, embed, flat, hopper};
 use crate::cuda::program::{Grid, Program};
 use crate::problem::{ConvPass, Operand, Problem};
@@ -66,7 +67,15 @@ fn program(schedule: &ConvSchedule, target: Target) -> Result<Program> {
     let ConvSchedule { jobs, tiles, gather, rings, .. } = schedule;
     let conv = &jobs.flat.conv;
     let grid = Grid::new(schedule.blocks, schedule.registers.threads, rings.bytes);
-    jobs.program(("hopper_conv", "hopper_conv/conv.cu"), grid, gather, target, |launch| {
+    let work = Work {
+        items: jobs.count(),
+        teams: schedule.block_teams(),
+        quorum: Work::quorum_of_tiles(conv.numerics, jobs.epilogue.fusion.has_sums()),
+        cycles: search::cycles(schedule, target) - jobs.other_cycles(target),
+    };
+    let kernel = ("hopper_conv", "hopper_conv/conv.cu");
+    jobs.program(kernel, grid, gather, target, |program, launch| {
+        work.describe(program, launch, grid, target);
         hopper::define_wgmma(launch, conv.numerics, tiles.width);
         schedule.registers.describe(launch);
         if schedule.carries_prologue {

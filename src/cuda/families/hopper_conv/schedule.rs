@@ -101,6 +101,15 @@ impl<'a> ConvSchedule<'a> {
         });
         Ok(Self { jobs, tiles: *tiles, carries_prologue, gather, registers, rings, blocks })
     }
+
+    /// The sets of jobs that a block keeps to one of, for its weights or its sums.
+    pub fn block_teams(&self) -> usize {
+        match () {
+            _ if self.rings.resident => self.jobs.slices,
+            _ if self.jobs.carries_epilogue => self.jobs.row_sets(),
+            _ => 1,
+        }
+    }
 }
 
 fn divide_shared_memory(jobs: &Jobs, gather: &Gather, target: Target) -> Result<Rings> {

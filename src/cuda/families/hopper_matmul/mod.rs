@@ -14,6 +14,7 @@ use self::gemm::TmaGemm;
 pub use self::tiles::MatmulTiles;
 use self::tiles::Shared;
 use super::common::hopper::{self, LINE_BYTES};
+use super::common::roll_call::Work;
 use super::common::{
     Claim, Family, Offer, Sources, Target, UNIT_BYTES, WARPGROUP, common_power_of_two, embed, flat,
 };
@@ -71,6 +72,27 @@ fn as_product(problem: &Problem, target: Target) -> Result<TmaGemm> {
     product.ok_or(Error::Inapplicable("the tensors make no product"))
 }
 
+fn work(product: &TmaGemm, tiles: &MatmulTiles, target: Target) -> Work {
+    let [row_tiles, column_tiles] = tiles.counts(product);
+    let cycles = search::kernel_cycles(product, tiles, target);
+    if tiles.shares_depth(product, target) {
+        let teams = row_tiles * column_tiles;
+        let quorum = Work::quorum_of_stages(product.numerics, product.depth);
+        return Work {
+            items: teams * product.depth.div_ceil(product.line()),
+            teams,
+            quorum,
+            cycles,
+        };
+    }
+    Work {
+        items: tiles.jobs(product),
+        teams: if tiles.keeps_columns(product, target) { column_tiles } else { 1 },
+        quorum: Work::quorum_of_tiles(product.numerics, product.epilogue.fusion.has_sums()),
+        cycles,
+    }
+}
+
 fn program(product: &TmaGemm, tiles: &MatmulTiles, target: Target) -> Result<Program> {
     let TmaGemm { numerics, mut epilogue, .. } = *product;
     tiles.check(product)?;
@@ -90,8 +112,9 @@ fn program(product: &TmaGemm, tiles: &MatmulTiles, target: Target) -> Result<Pro
         clusters / column_tiles * if tiles.shared == Shared::Weight { 2 } else { 1 };
     let channel_sums =
         epilogue.reserve_channel_sums(&mut program, blocks_of_column * 4 * consumers);
-    let largest =
-        epilogue.largest_index(split.count).max(product.depth).max(channel_sums.elements());
+    let work = work(product, tiles, target);
+    let spans = [product.depth, channel_sums.elements(), work.items];
+    let largest = spans.into_iter().fold(epilogue.largest_index(split.count), usize::max);
     let mut launch = target.launch(product.name, "hopper_matmul/matmul.cu", numerics, largest);
     epilogue.describe(&mut launch, partials);
     channel_sums.describe(&mut launch);
@@ -133,6 +156,7 @@ fn program(product: &TmaGemm, tiles: &MatmulTiles, target: Target) -> Result<Pro
         .constant("TILE_ROWS", tiles.rows)
         .constant("TILE_COLUMNS", tiles.columns)
         .constant("ALTERNATE", tiles.alternate)
+        .constant("SHARES_DEPTH", tiles.shares_depth(product, target))
         .constant("SHARES_INPUT", tiles.shared == Shared::Input)
         .constant("SHARES_WEIGHT", tiles.shared == Shared::Weight)
         .constant("INPUT_BOXES", input_boxes)
@@ -155,17 +179,18 @@ fn program(product: &TmaGemm, tiles: &MatmulTiles, target: Target) -> Result<Pro
         .value("split_depth", split.steps * LINE_BYTES / bytes)
         .value("image_rows", product.rows / product.images())
         .value_divisor("image_tiles", tiles.image_tiles(product))
-        .value("jobs", jobs)
         .value("row_tiles", row_tiles)
         .value("band_rows", band_rows)
         .value_divisor("band_tiles", band_rows * column_tiles)
         .value_divisor("tiles", row_tiles * column_tiles);
-    program.launches.push(launch.finish(Grid {
+    let grid = Grid {
         blocks: clusters * tiles.cluster(),
         threads: (consumers + 1) * WARPGROUP,
         cluster: tiles.cluster(),
         shared_bytes: room.bytes,
-    }));
+    };
+    work.describe(&mut program, &mut launch, grid, target);
+    program.launches.push(launch.finish(grid));
     match product.by_taps {
         Some(sums) => {
             program.launches.push(sums.finish(epilogue.sums_at(partials), split.count, target))

@@ -87,8 +87,20 @@ fn load(
     }
 }
 
-/// A rough time, from the busiest multiprocessor's products, loads and stores.
+/// A rough time of all the launches.
 pub fn cycles(product: &TmaGemm, tiles: &MatmulTiles, target: Target) -> f64 {
+    let (costs, splits) = (&target.costs.hopper_matmul, tiles.split(product).count);
+    costs.launch
+        + kernel_cycles(product, tiles, target)
+        + costs.cluster * (tiles.cluster() - 1) as f64
+        + target.second_pass_cycles(&product.epilogue, tiles.can_carry(product, target))
+        + product.copies.cycles(target)
+        + product.by_taps.filter(|_| splits == 1).map_or(0.0, |sums| sums.unsplit_cycles(target))
+        + target.adding_cycles(splits, product.epilogue.sums())
+}
+
+/// The busiest multiprocessor's products, loads and stores.
+pub fn kernel_cycles(product: &TmaGemm, tiles: &MatmulTiles, target: Target) -> f64 {
     let costs = &target.costs.hopper_matmul;
     let split = tiles.split(product);
     let jobs = tiles.jobs(product);
@@ -121,6 +133,7 @@ pub fn cycles(product: &TmaGemm, tiles: &MatmulTiles, target: Target) -> f64 {
     let steps = target.epilogue_cycles(&product.epilogue, rows * boxed)
         * if tiles.alternate { 1.0 } else { costs.cooperative_steps };
     let stores = product.phase_count() as f64 * (costs.tile + rows as f64 * stored + steps);
+    let spills = costs.spilled_register * tiles.spilled_registers(product) as f64 * steps;
     let busiest = match tiles.alternate {
         true => waves * slowest([sum, stores]) + stores,
         false => waves * (sum + stores),
@@ -131,15 +144,5 @@ pub fn cycles(product: &TmaGemm, tiles: &MatmulTiles, target: Target) -> f64 {
     let memory = target
         .memory_cycles(product.epilogue.tensor_bytes + product.epilogue.side_bytes())
         * idle.max(1.0).powf(costs.idle_power);
-    let pairing = costs.cluster * (tiles.cluster() - 1) as f64;
-    costs.launch
-        + slowest([busiest, memory])
-        + pairing
-        + target.second_pass_cycles(&product.epilogue, tiles.can_carry(product, target))
-        + product.copies.cycles(target)
-        + product
-            .by_taps
-            .filter(|_| split.count == 1)
-            .map_or(0.0, |sums| sums.unsplit_cycles(target))
-        + target.adding_cycles(split.count, product.epilogue.sums())
+    slowest([busiest, memory]) + waves * spills
 }

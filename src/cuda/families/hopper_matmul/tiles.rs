@@ -105,6 +105,20 @@ impl MatmulTiles {
         }
     }
 
+    /// Roughly. A lane has the terms and sums of eight channels beside its share of the tile.
+    pub fn spilled_registers(&self, product: &TmaGemm) -> usize {
+        const SPARE_REGISTERS: usize = 176;
+        let demands = product.epilogue.demands;
+        let sharers = if self.alternate { 1 } else { self.consumers() };
+        let tile = self.rows.div_ceil(64) / sharers * self.columns * product.products / 2;
+        match self.storing(product) {
+            Storing::Runs => {
+                (tile + 8 * (demands.terms + demands.sums)).saturating_sub(SPARE_REGISTERS)
+            }
+            _ => 0,
+        }
+    }
+
     pub fn stores_by_tma(&self, product: &TmaGemm) -> bool {
         self.storing(product) == Storing::Boxes
             && self.split(product).count == 1
@@ -156,6 +170,14 @@ impl MatmulTiles {
 
     pub fn jobs(&self, product: &TmaGemm) -> usize {
         self.counts(product).iter().product::<usize>() * self.split(product).count
+    }
+
+    /// Whether each cluster has one split of one tile, and takes its stages in turns with the other
+    /// splits. Stages that lay side by side in a factor's lines would share their pages of memory.
+    pub fn shares_depth(&self, product: &TmaGemm, target: Target) -> bool {
+        self.split(product).count > 1
+            && product.transposed == [true; 2]
+            && self.jobs(product) == self.clusters(product, target)
     }
 
     /// The clusters of the persistent grid.

@@ -7,6 +7,7 @@ use self::schedule::WeightGradSchedule;
 pub use self::schedule::WeightGradTiles;
 use super::common::flat::FilterTiles;
 use super::common::hopper::{self, BARRIER_BYTES};
+use super::common::roll_call::Work;
 use super::common::{Claim, Family, Offer, Sources, Target, embed, flat};
 use crate::cuda::program::{Grid, Program};
 use crate::problem::{ConvPass, ConvProblem, Problem};
@@ -50,7 +51,14 @@ fn program(conv: &ConvProblem, tiles: &WeightGradTiles, target: Target) -> Resul
     let shared_bytes = schedule.stages * schedule.stage_bytes + BARRIER_BYTES;
     let grid = Grid::new(filters.blocks(), registers.threads, shared_bytes);
     let kernel = ("hopper_conv", "hopper_weight_grad/weight_grad.cu");
-    Ok(filters.program(kernel, grid, gathers, target, |launch| {
+    let work = Work {
+        items: filters.stages(),
+        teams: filters.tiles(),
+        quorum: Work::quorum_of_stages(conv.numerics, flat.pixels()),
+        cycles: search::cycles(&schedule, target) - filters.packing_cycles(target),
+    };
+    Ok(filters.program(kernel, grid, gathers, target, |program, launch| {
+        work.describe(program, launch, grid, target);
         hopper::define_wgmma(launch, conv.numerics, tiles.width);
         registers.describe(launch);
         launch

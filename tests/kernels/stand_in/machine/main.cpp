@@ -8,6 +8,7 @@
 #include <cstdio>
 #include <cstring>
 
+#include "common/hopper/marks.cuh"
 #include "machine.h"
 
 using namespace stand_in;
@@ -16,6 +17,14 @@ namespace {
 
 void read_exactly(void* target, u64 bytes) {
   if (fread(target, 1, bytes, stdin) != bytes) fail("the input ends early");
+}
+
+// Blocks run one by one here, so only the first would answer a roll call. This answers for some of
+// the others, in marks that are still NaN in every type.
+void scatter_answers(u8* workspace, u64 bytes) {
+  for (u64 word = 0; word < bytes / 8; ++word) {
+    if (word * word % 7 < 3) reinterpret_cast<u64*>(workspace)[word] = HERE;
+  }
 }
 
 }  // namespace
@@ -31,6 +40,7 @@ int main() {
       const bool writable = strcmp(role, "argument") != 0;
       u8* buffer = map_buffer(address, bytes, text, writable);
       if (writable) memset(buffer, 0xff, bytes);
+      if (strcmp(role, "scratch") == 0) scatter_answers(buffer, bytes);
       if (strcmp(role, "result") == 0) results.emplace_back(buffer, bytes);
     } else if (sscanf(line, "write %llu %llu", &address, &bytes) == 2) {
       read_exactly(reinterpret_cast<void*>(address), bytes);

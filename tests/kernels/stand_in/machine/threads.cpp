@@ -18,6 +18,7 @@ Thread* self;
 namespace {
 
 constexpr unsigned MAX_THREADS = 8 * 1024;
+constexpr unsigned MOST_POLLS = 1000;
 constexpr size_t STACK_BYTES = 256 * 1024 + 320;  // Odd, so that stacks use different cache sets.
 
 // Lane masks.
@@ -31,6 +32,7 @@ std::vector<Warp> warps;
 unsigned running_warp;
 jmp_buf scheduler;
 Gate cluster_gate;
+std::vector<Thread*> polling;
 bool deadlocked;
 
 Warp& warp_of(const Thread* thread) { return warps[(thread - threads) / WARP]; }
@@ -159,14 +161,15 @@ void start_cluster(unsigned first_block) {
 
 // Clusters take turns in favouring their first and their last warps.
 void run_cluster(bool last_first) {
-  for (;;) {
+  for (unsigned polls = 0;;) {
     unsigned i = 0;
     const auto nth = [&] { return last_first ? warps.size() - 1 - i : i; };
     while (i < warps.size() && !warps[nth()].ready) ++i;
     if (i < warps.size()) {
       run_warp(nth());
     } else if (!deliver_one_load()) {
-      break;
+      if (polling.empty() || ++polls == MOST_POLLS) break;
+      wake(polling);
     }
   }
   if (live_in_cluster()) report_deadlock();
@@ -200,6 +203,11 @@ void sleep_on(const char* what) {
     print_position();
     _longjmp(scheduler, 1);
   }
+}
+
+void let_other_warps_run() {
+  polling.push_back(self);
+  sleep_on("a word of global memory");
 }
 
 void wake(std::vector<Thread*>& sleepers) {

@@ -104,8 +104,17 @@ impl<'a> FilterTiles<'a> {
         self.source_units * self.flat.source.outer_phases()
     }
 
+    pub fn tiles(&self) -> usize {
+        self.flat.groups() * self.row_tiles * self.column_tiles
+    }
+
+    /// Of all splits of all tiles.
+    pub fn stages(&self) -> usize {
+        self.tiles() * self.flat.pixels().div_ceil(self.tile.pixels)
+    }
+
     pub fn blocks(&self) -> usize {
-        self.flat.groups() * self.row_tiles * self.column_tiles * self.split.count
+        self.tiles() * self.split.count
     }
 
     pub fn partial_sums(&self) -> usize {
@@ -129,7 +138,7 @@ impl<'a> FilterTiles<'a> {
         grid: Grid,
         gathers: &[Gather; 2],
         target: Target,
-        describe: impl FnOnce(&mut LaunchBuilder),
+        describe: impl FnOnce(&mut Program, &mut LaunchBuilder),
     ) -> Program {
         let Self { flat, tile, packed, .. } = *self;
         let numerics = flat.conv.numerics;
@@ -139,9 +148,9 @@ impl<'a> FilterTiles<'a> {
             let by_pixels = side == 1 && numerics.tf32;
             packed[side].map_or(partials, |it| it.pack(&mut program, flat, by_pixels, target))
         });
-        let largest = flat.largest_index().max(program.workspace_bytes / 4);
+        let largest = flat.largest_index().max(program.workspace_bytes / 4).max(self.stages());
         let mut launch = target.launch(&format!("{family}_weight_grad"), file, numerics, largest);
-        describe(&mut launch);
+        describe(&mut program, &mut launch);
         flat.describe_pixels(&mut launch);
         flat.describe_shifts(&mut launch);
         flat.describe_filter(&mut launch);

@@ -184,7 +184,7 @@ impl<'a> Jobs<'a> {
     }
 
     /// The sets of rows that blocks take. For sums, each block keeps to one.
-    fn row_sets(&self) -> usize {
+    pub fn row_sets(&self) -> usize {
         self.flat.groups() * self.weights.row_tiles
     }
 
@@ -240,7 +240,7 @@ impl<'a> Jobs<'a> {
         grid: Grid,
         gather: &Gather,
         target: Target,
-        describe: impl FnOnce(&mut LaunchBuilder),
+        describe: impl FnOnce(&mut Program, &mut LaunchBuilder),
     ) -> Result<Program> {
         let Self { flat, epilogue, masks, tile, weights, split, scatter, packed, .. } = *self;
         let conv = &flat.conv;
@@ -259,7 +259,7 @@ impl<'a> Jobs<'a> {
         let mut launch = target.launch(&name, file, conv.numerics, largest);
         epilogue.describe(&mut launch, partials);
         channel_sums.describe(&mut launch);
-        describe(&mut launch);
+        describe(&mut program, &mut launch);
         flat.describe_pixels(&mut launch);
         flat.describe_shifts(&mut launch);
         launch
@@ -291,7 +291,6 @@ impl<'a> Jobs<'a> {
             .fixed("row_tiles", weights.row_tiles)
             .value("streams_result", streams_result(epilogue).into())
             .value("image_period", flat.image_period())
-            .value("jobs", self.count())
             .value("split_chunks", split.steps)
             .value_divisor("pixel_tiles", self.pixel_tiles);
         program.launches.push(launch.finish(grid));

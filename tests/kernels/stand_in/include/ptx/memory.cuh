@@ -6,6 +6,7 @@
 u8* shared_memory();
 inline u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 inline Unit load_streaming(const void* address) { return *static_cast<const Unit*>(address); }
+inline void store_relaxed(u64* address, u64 word) { *address = word; }
 inline void prefetch_to_l2(const void*) {}
 inline int opaque(int value) { return value; }
 inline long long opaque(long long value) { return value; }
@@ -15,6 +16,16 @@ Unit load_matrices_transposed(u32 row_address);
 void store_matrices(u32 row_address, const Unit& unit);
 void store_matrices_transposed(u32 row_address, const Unit& unit);
 #endif
+
+namespace stand_in {
+void let_other_warps_run();
+}
+
+// What it waits for may come from the cluster's other block.
+inline u64 load_relaxed(const u64* address) {
+  stand_in::let_other_warps_run();
+  return *address;
+}
 
 inline void store_streaming(void* address, const Unit& unit, bool) {
   *static_cast<Unit*>(address) = unit;
