@@ -107,6 +107,14 @@ def test_filters_narrow_the_rows(capsys):
     assert capsys.readouterr().out.split() == ["conv", "resnet-7-3x3", "bf16", "nhwc", "bprop"]
 
 
+def test_held_multiprocessors_make_rows_of_their_own(capsys):
+    flags = "--list --suite linear --name square --math bf16 --held 0 16 --device"
+    assert main(["bench", *flags.split(), "cuda"]) == 0
+    assert capsys.readouterr().out.split()[3::4] == ["forward", "forward-held-16"]
+    assert main(["bench", *flags.split(), "cpu"]) == 2
+    assert "--held takes counts of a GPU's" in capsys.readouterr().err
+
+
 def test_the_floor_is_the_slower_of_memory_and_arithmetic():
     def floor(count):
         shape = workloads.Product("mlp", count, 4096, 11264, weights=2)

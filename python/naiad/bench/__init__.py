@@ -6,6 +6,7 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, suppress
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -40,6 +41,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=workloads.DEFAULT_FILE,
         metavar="JSON",
         help="other shapes",
+    )
+    group.add_argument(
+        "--held",
+        nargs="+",
+        type=int,
+        default=[0],
+        metavar="N",
+        help="time each operator while a kernel on another stream holds N multiprocessors",
     )
     group.add_argument("--list", action="store_true", help="show the rows and measure nothing")
 
@@ -106,6 +115,9 @@ def _select(args: argparse.Namespace, on_gpu: bool) -> list[rows.Row]:
     passes, own_shapes = vars(args)["pass"], args.workloads != workloads.DEFAULT_FILE
     filters = rows.Filters(args.suite, args.name, args.math, args.layout, passes, own_shapes)
     selected = rows.select(workloads.load(args.workloads), filters, on_gpu)
+    if min(args.held) < 0 or (any(args.held) and not on_gpu):
+        raise ValueError("--held takes counts of a GPU's multiprocessors, from 0 up")
+    selected = [replace(row, held=held) for row in selected for held in dict.fromkeys(args.held)]
     if "models" in args.suite:
         selected += filter(filters.admit, models.rows(on_gpu))
         selected += compiled.rows(filters, on_gpu)
@@ -123,7 +135,7 @@ def _compile_ahead(
     args: argparse.Namespace, selected: list[rows.Row], options: measure.Options
 ) -> None:
     """Fills the disk cache on all cores. Rows must be timed alone, but need not compile alone."""
-    operators = [row for row in selected if row.shape]
+    operators = [row for row in selected if row.shape and row.held == args.held[0]]
     jobs = min(args.jobs, len(operators) // _ROWS_PER_JOB)
     if jobs < 2:
         return

@@ -205,6 +205,17 @@ def measure(row: Row, options: Options) -> Result:
         return _measure(row, options)
 
 
+def _times(samples: dict[str, timing.Sample], held: int, options: Options) -> dict[str, float]:
+    if not held:
+        return timing.interleaved_us(samples, options.seconds, options.device)
+    from naiad.bench.holding import holding  # Triton comes only with a GPU's build of torch.
+
+    for sample in samples.values():
+        sample.run()  # A graph's first launch may wait for the device.
+    with holding(held, patience_s=5 + 2 * options.seconds):
+        return timing.interleaved_us(samples, options.seconds, options.device)
+
+
 def _measure(row: Row, options: Options) -> Result:
     bench = _Bench(row, options.device)
     trials = {"naiad": bench.prepare(bench.case.naiad, options.tuned, None if options.tuned else 0)}
@@ -228,7 +239,7 @@ def _measure(row: Row, options: Options) -> Result:
         enter(name, bench.case.naiad, index)
 
     samples = {name: trial.sample for name, trial in trials.items()}
-    times = timing.interleaved_us(samples, options.seconds, options.device)
+    times = _times(samples, row.held, options)
 
     result = Result.of(row, device_name(options.device), options.tuned)
     ours = trials["naiad"]

@@ -66,7 +66,7 @@ class Result:
             row.name,
             row.math,
             row.layout,
-            row.pass_,
+            row.shown_pass,
             tuning,
             failure=failure,
             device=device,

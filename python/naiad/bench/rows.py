@@ -66,9 +66,16 @@ class Row:
     pass_: str
     shape: Shape | None = None
     """Absent for a whole model."""
+    held: int = 0
+    """The multiprocessors that another kernel holds meanwhile."""
 
     def __str__(self) -> str:
-        return f"{self.name:<20} {self.math} {self.layout:<4} {self.pass_:<7}"
+        return f"{self.name:<20} {self.math} {self.layout:<4} {self.shown_pass:<7}"
+
+    @property
+    def shown_pass(self) -> str:
+        """As in the table."""
+        return f"{self.pass_}-held-{self.held}" if self.held else self.pass_
 
     def h100_floor_us(self) -> float | None:
         """The larger of the times to move each tensor once and to do the arithmetic."""
