@@ -112,6 +112,8 @@ def compare_call(target, small, operator, arguments, keywords=None):
         return None
     if not report.flops:
         return False
+    warm, _ = on_naiad(call)  # This one repeats what the first did.
+    torch.testing.assert_close(warm, actual, rtol=0, atol=0, check_stride=True, msg=what)
     wanted = arguments[-1] if operator is aten.convolution_backward else [True]
     results = [
         it if isinstance(it, tuple) else [it] for it in (actual, expected, call(torch.float64))
@@ -196,3 +198,12 @@ def test_a_spoilt_call_ends_as_it_does_in_pytorch(target, compare):
             holder[place] = spoil(draw, holder[place])
             refused += compare(operator, arguments, keywords) is None
     assert refused > len(list(seeds(target))) // 2
+
+
+def test_an_out_that_overlaps_a_factor_after_one_that_did_not(device):
+    memory, right = torch.randn(48, 64, device=device), torch.randn(64, 64, device=device)
+    for start in (32, 32, 8):
+        left, out = memory[:16], memory[start : start + 16]
+        exact = left.double() @ right.double()
+        on_naiad(functools.partial(torch.mm, left, right, out=out))
+        assert_accurate(out, exact, 1e-5)

@@ -54,16 +54,18 @@ pub unsafe fn perform(
             return invoke(None).map(values::give);
         }
         let framework = Libtorch::without_call(frame);
+        let head = KernelCall::head(framework.precision()?, index as i64);
         // SAFETY: passed on to the caller.
-        let mut call =
-            unsafe { KernelCall::of_raw(framework.precision()?, frame, index, arguments) }?;
+        let call = unsafe { KernelCall::of_raw(&[head], frame, arguments) }?;
         let allocate = |sizes: &[i64], dtype, channels_last| {
             let tensor = Reference::allocate(frame, sizes, dtype, channels_last)?;
             let address = tensor.address();
             Ok((tensor, address))
         };
         match call.replay(&framework, allocate)? {
-            Some(results) => Ok(results.into_iter().map(Reference::give).collect()),
+            Some(results) => {
+                Ok(results.into_iter().map(|it| it.map_or(0, Reference::give)).collect())
+            }
             None => call.record(|journal| invoke(Some(journal))).map(values::give),
         }
     })

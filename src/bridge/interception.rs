@@ -5,7 +5,7 @@ use std::ffi::c_void;
 
 use super::ffi::{self, Frame, RawValue, ResultLayout};
 use super::libtorch::Libtorch;
-use super::signature::{Signature, sign};
+use super::replay::KernelCall;
 use super::values::{self, torch_error};
 use crate::Result;
 use crate::cuda::driver::CallStream;
@@ -18,7 +18,7 @@ pub struct AtenCall<'a> {
     operator: &'static AtenOperator,
     arguments: &'a [RawValue<'a>],
     settings: AtenSettings,
-    signature: Signature,
+    call: KernelCall,
     /// Empty unless Naiad has run it.
     pub results: RefCell<Tensors>,
 }
@@ -43,20 +43,27 @@ impl<'a> AtenCall<'a> {
             mkldnn_enabled: state.mkldnn_enabled,
             threads: state.threads,
         };
-        let flags = [
-            precision.conv_tf32,
-            precision.matmul_tf32,
-            precision.deterministic,
-            settings.cudnn_enabled,
-            settings.cudnn_benchmark,
-            settings.mkldnn_enabled,
-        ];
-        let flags = flags.into_iter().fold(0, |flags, flag| flags << 1 | i64::from(flag));
-        let mut signature = Signature::new();
-        signature.extend_from_slice(&[index as i64, flags, state.threads as i64]);
+        // Negative, unlike the numbers of Naiad's own operators.
+        let head = KernelCall::head(precision, !(index as i64));
+        let flags = [settings.cudnn_enabled, settings.cudnn_benchmark, settings.mkldnn_enabled];
+        let rest =
+            flags.into_iter().fold(state.threads as i64, |it, flag| it << 1 | i64::from(flag));
         // SAFETY: passed on to the caller.
-        unsafe { sign(frame, arguments, &mut signature, |_| ()) }?;
-        Ok(Self { frame, operator, arguments, settings, signature, results: RefCell::default() })
+        let call = unsafe { KernelCall::of_raw(&[head, rest], frame, arguments) }?;
+        Ok(Self { frame, operator, arguments, settings, call, results: RefCell::default() })
+    }
+
+    fn compute(&self, may_tune: bool) -> Result<Tensors> {
+        let framework = Libtorch { may_tune, ..Libtorch::without_call(self.frame) };
+        if let Some(results) = framework.replay(&self.call)? {
+            return Ok(results);
+        }
+        ffi::stay_below_autograd(self.frame, true);
+        let (operator, values) = (&self.operator.operator, &self.values()?[..]);
+        self.call.record(|journal| {
+            let (call, journal) = (Some((operator, values)), Some(journal));
+            operator.invoke(&Libtorch { call, journal, ..framework }, values, false)
+        })
     }
 
     fn values(&self) -> Result<Vec<IValue<'a>>> {
@@ -74,7 +81,7 @@ impl<'a> AtenCall<'a> {
 
 impl Interception for AtenCall<'_> {
     fn signature(&self) -> &[i64] {
-        &self.signature
+        self.call.signature()
     }
 
     fn subject(&self) -> Result<Box<dyn Subject>> {
@@ -94,12 +101,7 @@ impl Interception for AtenCall<'_> {
 
     fn run_naiad(&self, may_tune: bool) -> Result<()> {
         ffi::hold_device(self.frame).map_err(torch_error)?;
-        ffi::stay_below_autograd(self.frame, true);
-        let (operator, values) = (&self.operator.operator, &self.values()?[..]);
-        let framework =
-            Libtorch { frame: self.frame, call: Some((operator, values)), may_tune, journal: None };
-        let results = operator.invoke(&framework, values, false);
-        self.results.replace(results.inspect_err(|_| ffi::forget_exception())?);
+        self.results.replace(self.compute(may_tune).inspect_err(|_| ffi::forget_exception())?);
         Ok(())
     }
 }

@@ -34,6 +34,16 @@ impl<'a> Libtorch<'a> {
         Self { frame, call: None, may_tune: true, journal: None }
     }
 
+    /// As [`KernelCall::replay`].
+    #[inline]
+    pub fn replay(&self, call: &KernelCall) -> Result<Option<Tensors>> {
+        call.replay(self, |sizes, dtype, channels_last| {
+            let tensor = self.allocate(sizes, dtype, channels_last)?;
+            let address = tensor.data;
+            Ok((tensor, address))
+        })
+    }
+
     fn note(&self, write: impl FnOnce(&mut Journal)) {
         if let Some(journal) = self.journal {
             write(&mut journal.borrow_mut());
@@ -100,14 +110,9 @@ impl Framework for Libtorch<'_> {
     fn redispatch(&self, stand_in: Option<&'static str>) -> Result<Tensors> {
         if let Some((own, values)) = self.call.filter(|_| ffi::is_kernel(self.frame)) {
             let operator = stand_in.and_then(ops::operator_named).unwrap_or(own);
-            let mut call =
-                KernelCall::of_read(self.precision()?, ptr::from_ref(operator).addr(), values);
-            let allocate = |sizes: &[i64], dtype, channels_last| {
-                let tensor = self.allocate(sizes, dtype, channels_last)?;
-                let address = tensor.data;
-                Ok((Some(tensor), address))
-            };
-            if let Some(results) = call.replay(self, allocate)? {
+            let head = KernelCall::head(self.precision()?, ptr::from_ref(operator).addr() as i64);
+            let call = KernelCall::of_read(head, values);
+            if let Some(results) = self.replay(&call)? {
                 return Ok(results);
             }
             ffi::stay_below_autograd(self.frame, true);

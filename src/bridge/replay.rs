@@ -1,6 +1,6 @@
-//! The short way for a warm call of an operator's kernel.
+//! The short way for a warm call of an operator's kernel, or of one that stands in for PyTorch's.
 //!
-//! Most calls check their arguments, allocate their results and run one problem, and all of that
+//! Most calls check their arguments, allocate their results and run their problems, and all of that
 //! follows from the call's signature. So a thread notes it once, and then only repeats it.
 
 use std::cell::RefCell;
@@ -38,8 +38,12 @@ pub struct KernelCall {
 }
 
 struct Replay {
-    /// The arguments of [`Framework::allocate`] for each result.
-    results: Vec<(Dims, DType, bool)>,
+    /// The arguments of [`Framework::allocate`] for each result that there is.
+    results: Vec<Option<(Dims, DType, bool)>>,
+    runs: Vec<Run>,
+}
+
+struct Run {
     device: Device,
     problem: Problem,
     /// Each operand's place among the arguments' tensors and then the results, and its bytes.
@@ -47,18 +51,20 @@ struct Replay {
 }
 
 impl KernelCall {
-    /// `operator` is any number that no other operator is given.
+    /// The first word of a signature. `operator` is any number that no other operator is given.
+    #[inline]
+    pub fn head(precision: Precision, operator: i64) -> i64 {
+        let flags = [precision.conv_tf32, precision.matmul_tf32, precision.deterministic];
+        flags.into_iter().fold(operator, |it, flag| it << 1 | i64::from(flag))
+    }
+
+    /// `settings` starts with the [`head`](Self::head), and has all else that the call depends on.
     ///
     /// # Safety
-    /// The arguments' tensors must be live, and the frame a kernel's.
+    /// The arguments' tensors must be live, and the frame on their device.
     #[inline]
-    pub unsafe fn of_raw(
-        precision: Precision,
-        frame: &Frame,
-        operator: usize,
-        arguments: &[RawValue],
-    ) -> Result<Self> {
-        let mut call = Self::new(precision, operator);
+    pub unsafe fn of_raw(settings: &[i64], frame: &Frame, arguments: &[RawValue]) -> Result<Self> {
+        let mut call = Self::new(settings);
         let note = |view: &ffi::TensorView| call.memory.push((view.data, view.capacity));
         // SAFETY: passed on to the caller.
         unsafe { sign(frame, arguments, &mut call.signature, note) }?;
@@ -67,28 +73,31 @@ impl KernelCall {
 
     /// For arguments that autograd has had read, in a kernel's frame.
     #[inline]
-    pub fn of_read(precision: Precision, operator: usize, arguments: &[IValue]) -> Self {
-        let mut call = Self::new(precision, operator);
+    pub fn of_read(head: i64, arguments: &[IValue]) -> Self {
+        let mut call = Self::new(&[head]);
         sign_read(arguments, &mut call.signature, |it| call.memory.push((it.data, it.capacity)));
         call
     }
 
     #[inline]
-    fn new(precision: Precision, operator: usize) -> Self {
-        let flags = [precision.conv_tf32, precision.matmul_tf32, precision.deterministic];
+    fn new(settings: &[i64]) -> Self {
         let mut call = Self { signature: Signature::new(), memory: TinyVec::new() };
-        let head = flags.into_iter().fold(operator as i64, |it, flag| it << 1 | i64::from(flag));
-        call.signature.push(head);
+        call.signature.extend_from_slice(settings);
         call
+    }
+
+    #[inline]
+    pub fn signature(&self) -> &[i64] {
+        &self.signature
     }
 
     /// The results, if an earlier call has shown the way. `allocate` gives each with its address.
     #[inline]
     pub fn replay<T>(
-        &mut self,
+        &self,
         framework: &impl Framework,
         allocate: impl Fn(&[i64], DType, bool) -> Result<(T, usize)>,
-    ) -> Result<Option<Vec<T>>> {
+    ) -> Result<Option<Vec<Option<T>>>> {
         // A thread that is ending has none.
         let known = REPLAYS.try_with(|all| all.borrow().get(&self.signature[..]).cloned());
         let Ok(Some(replay)) = known else { return Ok(None) };
@@ -96,26 +105,28 @@ impl KernelCall {
         let is_held = |&(_, place, bytes): &(_, usize, _)| {
             self.memory.get(place).is_none_or(|it| bytes <= it.1)
         };
-        if !replay.operands.iter().all(is_held) {
+        if !replay.runs.iter().flat_map(|run| &run.operands).all(is_held) {
             return Ok(None);
         }
+        let mut addresses: TinyVec<[usize; 16]> = self.memory.iter().map(|it| it.0).collect();
         let mut results = Vec::with_capacity(replay.results.len());
-        for (sizes, dtype, channels_last) in &replay.results {
-            let (result, address) = allocate(sizes, *dtype, *channels_last)?;
+        for form in &replay.results {
+            let made = form.as_ref().map(|(sizes, dtype, layout)| allocate(sizes, *dtype, *layout));
+            let (result, address) = made.transpose()?.unzip();
             results.push(result);
-            self.memory.push((address, 0));
+            addresses.extend(address);
         }
-        let mut operands = Operands::default();
-        for &(operand, place, _) in &replay.operands {
-            operands[operand] = self.memory[place].0 as *mut _;
+        for Run { device, problem, operands: places } in &replay.runs {
+            let mut operands = Operands::default();
+            for &(operand, place, _) in places {
+                operands[operand] = addresses[place] as *mut _;
+            }
+            framework.run(CheckedProblem { device: *device, problem, operands: &operands })?;
         }
-        let job =
-            CheckedProblem { device: replay.device, problem: &replay.problem, operands: &operands };
-        framework.run(job)?;
         Ok(Some(results))
     }
 
-    /// Takes the long way, and keeps it if it was to allocate the results and to run one problem.
+    /// Takes the long way, and keeps it if it was only to allocate the results and run problems.
     pub fn record(
         &self,
         invoke: impl FnOnce(&RefCell<Journal>) -> Result<Tensors>,
@@ -136,21 +147,31 @@ impl KernelCall {
 
     fn replay_of(&self, journal: Journal, results: &[Option<Tensor>]) -> Option<Replay> {
         let Journal { allocations, runs, has_dispatched: false } = journal else { return None };
-        let [(device, problem, operands)] = runs.try_into().ok()?;
-        let addresses = results.iter().map(|result| result.as_ref().map(|it| it.data));
-        if !addresses.eq(allocations.iter().map(|(address, _)| Some(*address))) {
+        let allocated = allocations.iter().map(|(address, _)| *address);
+        if runs.is_empty() || !results.iter().flatten().map(|it| it.data).eq(allocated.clone()) {
             return None;
         }
-        let all = self.memory.iter().map(|it| it.0).chain(allocations.iter().map(|it| it.0));
+        let addresses = Vec::from_iter(self.memory.iter().map(|it| it.0).chain(allocated));
+        let runs =
+            runs.into_iter().map(|run| Run::among(&addresses, run)).collect::<Option<_>>()?;
+        let mut forms = allocations.into_iter().map(|(_, form)| form);
+        let results = results.iter().map(|it| it.as_ref().and_then(|_| forms.next())).collect();
+        Some(Replay { results, runs })
+    }
+}
+
+impl Run {
+    fn among(
+        addresses: &[usize],
+        (device, problem, operands): (Device, Problem, Operands),
+    ) -> Option<Self> {
         let placed = problem.tensors().into_iter().map(|tensor| {
             let address = operands[tensor.operand].addr();
-            let mut places = all.clone().enumerate().filter(|&(_, it)| it == address);
+            let mut places = addresses.iter().enumerate().filter(|&(_, &it)| it == address);
             // Arguments that share their address in this call need not in the next.
             let (Some((place, _)), None) = (places.next(), places.next()) else { return None };
             Some((tensor.operand, place, tensor.bytes()))
         });
-        let operands = placed.collect::<Option<_>>()?;
-        let results = allocations.into_iter().map(|(_, result)| result).collect();
-        Some(Replay { results, device, problem, operands })
+        Some(Self { device, problem, operands: placed.collect::<Option<_>>()? })
     }
 }
