@@ -72,6 +72,7 @@ def test_a_model_keeps_the_size_that_its_figures_are_for(name, parameters, outpu
     with torch.device("meta"):
         model = entry.build()
         assert model(torch.empty(entry.input_shape)).shape == output
+        assert model(torch.empty(entry.cpu_input_shape())).shape[0] == min(output[0], 2)
     assert sum(parameter.numel() for parameter in model.parameters()) == parameters
 
 

@@ -13,6 +13,7 @@ from naiad.bench.compiled import architectures
 from naiad.bench.rows import Filters, Row
 
 LOOP, GRAPH, ENABLED = PASSES = ("compiled-loop", "compiled-graph", "enabled-loop")
+_CPU_BATCH = 2
 _LAYOUTS = ("nchw", "nhwc")
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
@@ -27,6 +28,12 @@ class Model:
     build: Callable[[], nn.Module]
     input_shape: tuple[int, ...]
     training: bool
+    cpu_sizes: tuple[int, ...] = ()
+    """The input's last sizes on a CPU, where the full ones would take minutes for a step."""
+
+    def cpu_input_shape(self) -> tuple[int, ...]:
+        batch, *sizes = self.input_shape
+        return min(batch, _CPU_BATCH), *sizes[: len(sizes) - len(self.cpu_sizes)], *self.cpu_sizes
 
     def memory_format(self, layout: str) -> torch.memory_format:
         """Sequences have no channels-last format, so both layouts are the same to them."""
@@ -63,14 +70,16 @@ MODELS = {
     "resnet50-train": Model(_resnet50, (128, *_IMAGE), True),
     "efficientnet-train": Model(partial(_timm, "efficientnet_b0"), (128, *_IMAGE), True),
     "convnext-train": Model(partial(_timm, "convnext_tiny"), (128, *_IMAGE), True),
-    "unet2d-train": Model(architectures.unet2d, (8, 3, 512, 512), True),
-    "unet3d-train": Model(architectures.unet3d, (2, 1, 96, 96, 96), True),
+    "unet2d-train": Model(architectures.unet2d, (8, 3, 512, 512), True, (128, 128)),
+    "unet3d-train": Model(architectures.unet3d, (2, 1, 96, 96, 96), True, (32, 32, 32)),
     "resnet50-infer": Model(_resnet50, (128, *_IMAGE), False),
     "resnet50-latency": Model(_resnet50, (1, *_IMAGE), False),
-    "vae-infer": Model(architectures.vae_decoder, (2, 4, 64, 64), False),
-    "vocoder-infer": Model(architectures.vocoder, (8, 80, 512), False),
+    "vae-infer": Model(architectures.vae_decoder, (2, 4, 64, 64), False, (8, 8)),
+    "vocoder-infer": Model(architectures.vocoder, (8, 80, 512), False, (32,)),
     "vit-train": Model(partial(_timm, "vit_base_patch16_224"), (64, *_IMAGE), True),
-    "llama-train": Model(partial(architectures.llama, 2048, 8192), (4, 2048, 2048), True),
+    "llama-train": Model(
+        partial(architectures.llama, 2048, 8192), (4, 2048, 2048), True, (64, 2048)
+    ),
     "llama-decode": Model(partial(architectures.llama, 4096, 11264, 512), (1, 1, 4096), False),
 }
 _LIBRARIES = {"timm": _timm, "torchvision": _torchvision}

@@ -2,8 +2,8 @@
 
 import copy
 import time
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 
 from torch import Tensor, nn
@@ -28,17 +28,19 @@ class EnabledHeat(Heat):
     def _warm_up(self) -> None:
         """Nothing here uses Inductor."""
 
-    def _choosing(self, way: Way, alone: bool) -> AbstractContextManager[None]:
+    @contextmanager
+    def _choosing(self, way: Way, alone: bool) -> Iterator[None]:
         # `enable` never tunes, so neither may the peer that runs the same kernels.
-        return choosing(False, 0) if way.runner == "patched" else choosing(True)
+        with (
+            choosing(False, 0) if way.runner == "patched" else choosing(True),
+            naiad.enabled() if way.runner == "enabled" else nullcontext(),
+        ):
+            yield
 
     def _runner(self, way: Way, model: nn.Module) -> tuple[Callable[[Tensor], Tensor], nn.Module]:
         if way.runner == "patched":
             model = naiad.patch(copy.deepcopy(model))
         return model, model
-
-    def _around(self, way: Way) -> AbstractContextManager[None]:
-        return naiad.enabled() if way.runner == "enabled" else super()._around(way)
 
     def search(self) -> None:
         """Also steps until every shape has its verdict."""

@@ -8,8 +8,9 @@ import sys
 import time
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -22,7 +23,6 @@ from naiad.bench.measure import Options, choosing, device_name, peak_bytes, sess
 from naiad.bench.results import Result, one_line
 from naiad.bench.rows import MATHS, Row
 
-_CPU_BATCH = 2
 # A loop starts on an idle GPU, and must be long beside the wait for its first kernel.
 _LOOP_US = 20_000
 _LOOP_STEPS = 3
@@ -90,10 +90,10 @@ class Heat:
         dtype = MATHS[rows[0].math].dtype
         self._narrow = dtype != torch.float32
         stored = torch.float32 if self._entry.training else dtype
-        batch, *sizes = self._entry.input_shape
+        shape = self._entry.input_shape if self._on_gpu else self._entry.cpu_input_shape()
         with self._session(), self._device:
             model = self._entry.build().train(self._entry.training).to(stored)
-            x = torch.randn(batch if self._on_gpu else min(batch, _CPU_BATCH), *sizes, dtype=stored)
+            x = torch.randn(shape, dtype=stored)
         self._copies = {torch.contiguous_format: (model, x)}
         with self._session():
             self._warm_up()
@@ -116,10 +116,6 @@ class Heat:
         if backend == "naiad":  # A checkout that is only on the path has no entry point.
             importlib.import_module("naiad.compiler")
         return torch.compile(model, backend=backend, dynamic=False) if backend else model, model
-
-    def _around(self, way: Way) -> AbstractContextManager[None]:
-        """Encloses both passes of a step."""
-        return nullcontext()
 
     @contextmanager
     def _session(self) -> Iterator[None]:
@@ -160,11 +156,7 @@ class Heat:
     def _enter(self, way: Way, alone: bool) -> None:
         model, x = self._model_and_input(way.layout)
         run, model = self._runner(way, model)
-
-        def step() -> _Outcome:
-            with self._around(way):
-                return _step(run, model, x, self._narrow)
-
+        step = partial(_step, run, model, x, self._narrow)
         with self._choosing(way, alone):
             self._synchronize()
             start = time.perf_counter()
