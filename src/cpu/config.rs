@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 use super::sums::MAX_TERMS;
 use crate::Result;
 use crate::error::require;
-use crate::problem::{ConvPass, ConvProblem, MatmulProblem, Problem};
+use crate::problem::{Axis, ConvPass, ConvProblem, MatmulProblem, Problem};
 
 /// What the lanes of a vector hold. A product's rows count as pixels, and its columns as channels.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -53,7 +53,7 @@ const MAX_PANEL_TAPS: usize = 4096;
 /// Bounds the tables of offsets, which every method but [`Method::Dots`] keeps for each tap.
 const MAX_TABLE_TAPS: usize = 1 << 18;
 /// A depthwise layer with more taps reads each pixel so often that staging it pays.
-const TAPS_TO_REPAY_STAGING: usize = 27;
+const TAPS_TO_REPAY_STAGING: usize = 49;
 
 impl CpuConfig {
     pub(super) const fn new(method: Method, rows: usize, columns: usize, depth: usize) -> Self {
@@ -113,7 +113,11 @@ fn can_stream(problem: &MatmulProblem) -> bool {
 }
 
 fn is_depthwise_in_place(problem: &ConvProblem) -> bool {
-    problem.pass != ConvPass::WeightGrad
+    // A NaN in the gradient of an output that reads only padding would go unseen.
+    let always_reads = |axis: &Axis| {
+        axis.padding <= axis.reach() && (axis.padding == 0 || axis.dilation <= axis.input)
+    };
+    (problem.pass != ConvPass::WeightGrad || problem.axes.iter().all(always_reads))
         && (problem.in_channels, problem.out_channels) == (1, 1)
         && (problem.input.strides[1], problem.output.strides[1]) == (1, 1)
         && problem.taps() <= MAX_TERMS
@@ -187,12 +191,14 @@ fn channels(problem: &ConvProblem) -> (usize, usize) {
 /// Rows, columns and depth.
 fn conv_blockings(problem: &ConvProblem, method: Method) -> &'static [(usize, usize, usize)] {
     match (problem.pass, method) {
+        // Whole pixels stream best, until their filters crowd them out of the cache.
+        (_, Method::Depthwise) if problem.taps() <= 27 => &[(512, 1024, 32), (512, 128, 64)],
+        (_, Method::Depthwise) => &[(512, 128, 64), (512, 1024, 32)],
         (ConvPass::WeightGrad, Method::Pixels) => &[(64, 16, 2048), (256, 16, 1024)],
         (ConvPass::WeightGrad, Method::Groups) => &[(576, 128, 1024), (576, 128, 256)],
         (ConvPass::WeightGrad, _) => &[(576, 256, 512), (576, 128, 256), (1152, 128, 128)],
         (_, Method::Pixels) if channels(problem).1 <= 32 => &[(2048, 32, 288), (512, 128, 128)],
         (_, Method::Pixels) => &[(512, 128, 128), (2048, 32, 288)],
-        (_, Method::Depthwise) => &[(32, 256, 1), (128, 64, 1)],
         (_, Method::Groups) => &[(1024, 128, 640), (256, 128, 320)],
         _ => &[(512, 256, 576), (1024, 64, 576), (256, 128, 288)],
     }

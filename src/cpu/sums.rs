@@ -108,3 +108,18 @@ impl<R: Real> Sums<R> {
         self.recent
     }
 }
+
+/// Adds `count` parts of `len` sums into the first, in order.
+///
+/// # Safety
+/// The parts must be initialised, and lie `pitch >= len` apart.
+pub unsafe fn add_parts<R: Real>(first: *mut R, len: usize, count: usize, pitch: usize) {
+    for part in 1..count {
+        // SAFETY: the caller vouches for both, and they do not overlap.
+        let (sums, terms) = unsafe {
+            let terms = slice::from_raw_parts(first.add(part * pitch), len);
+            (slice::from_raw_parts_mut(first, len), terms)
+        };
+        sums.iter_mut().zip(terms).for_each(|(sum, &term)| *sum = *sum + term);
+    }
+}

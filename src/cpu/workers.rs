@@ -81,6 +81,13 @@ impl<'a> Workers<'a> {
         10 * tasks >= 9 * tasks.next_multiple_of(self.count)
     }
 
+    /// The most of `tiles` that a task can take, if each of `blocks` needs them all and the threads
+    /// are to be filled.
+    pub fn share(&self, tiles: usize, blocks: usize) -> usize {
+        let shares = (1..=tiles).find(|shares| self.are_filled_by(blocks * shares));
+        tiles.div_ceil(shares.unwrap_or(tiles))
+    }
+
     /// Takes the memory for `tasks` tasks. It lasts until the host's next request for workspace.
     pub fn allocate(&self, tasks: usize, own: Layout, shared: Layout) -> Result<Team<'a>> {
         let count = self.count.min(tasks);

@@ -201,14 +201,17 @@ proptest! {
     fn channels_last_depthwise_layers_match_float64(
         problem in any_problem(),
         groups in 2..80usize,
-        epilogue in any_fusion(Role::Epilogue),
+        prologue in prop::option::weighted(0.3, any_fusion(Role::Prologue)),
+        epilogue in prop_oneof![any_fusion(Role::Epilogue), Just(Default::default())],
         strays in prop::option::weighted(0.3, any_strays()),
         others in small_blocks(),
     ) {
-        prop_assume!(problem.pass != ConvPass::WeightGrad);
         prop_assume!(problem.output_pixels() * problem.taps() + problem.input_pixels() < 5000);
-        let epilogue = if strays.is_some() { problem.epilogue } else { epilogue };
-        let problem = ConvProblem { groups, in_channels: 1, out_channels: 1, epilogue, ..problem };
+        let is_fused = strays.is_none() && problem.pass != ConvPass::WeightGrad;
+        let epilogue = if is_fused { epilogue } else { problem.epilogue };
+        let prologue = prologue.filter(|_| strays.is_none()).unwrap_or_default();
+        let problem =
+            ConvProblem { groups, in_channels: 1, out_channels: 1, prologue, epilogue, ..problem };
         let problem = arranged(problem, [Arrangement::channels_last(); 3]);
         case(&problem, |case| case.strays = strays.unwrap_or_default()).check(2, &others);
     }
@@ -237,6 +240,22 @@ fn layers_of_several_blocks_match_float64() {
     for (sizes, axes) in layers {
         for pass in PASSES {
             case(&plain(pass, sizes, axes), |_| {}).check(3, &[]);
+        }
+    }
+}
+
+#[test]
+fn wide_and_long_channels_last_depthwise_layers_match_float64() {
+    let layers = [
+        ([1, 1100, 1, 1], axis(5, 3, 1, 1)),
+        ([1, 150, 1, 1], axis(11, 7, 2, 3)),
+        ([9, 17, 1, 1], axis(60, 2, 1, 1)),
+    ];
+    for (sizes, axis) in layers {
+        for pass in PASSES {
+            let problem = plain(pass, sizes, [Axis::UNIT, axis, axis]);
+            let problem = arranged(problem, [Arrangement::channels_last(); 3]);
+            case(&problem, |case| case.values = [0.5, 1.0]).check(1, &[]);
         }
     }
 }

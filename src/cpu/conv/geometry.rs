@@ -127,8 +127,13 @@ pub struct Tiling {
 
 impl Tiling {
     /// Into tiles of at most `limit` positions, which take whole rows, planes and images if they can.
-    pub fn new(batch: usize, readings: &[Reading; 3], mut limit: usize) -> Self {
-        let extents = [batch, readings[0].positions, readings[1].positions, readings[2].positions];
+    pub fn new(batch: usize, readings: &[Reading; 3], limit: usize) -> Self {
+        let [depth, height, width] = readings.each_ref().map(|reading| reading.positions);
+        Self::over([batch, depth, height, width], limit)
+    }
+
+    /// The same for a box of any pixels.
+    pub fn over(extents: [usize; 4], mut limit: usize) -> Self {
         let mut shape = [1; 4];
         for axis in (0..4).rev() {
             shape[axis] = even_block(extents[axis], limit);

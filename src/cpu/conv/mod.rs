@@ -42,21 +42,20 @@ pub unsafe fn run<R: Float>(
         if call.config.method == Method::Dots {
             return dots::run(problem, call, workers);
         }
-        if problem.pass == ConvPass::WeightGrad {
-            return weight_grad::run(problem, call, workers);
-        }
-        let is_done = match call.config.method {
-            Method::Depthwise => depthwise::run(problem, call, workers)?,
+        let is_done = match (call.config.method, problem.pass) {
+            (Method::Depthwise, _) => depthwise::run(problem, call, workers)?,
+            (_, ConvPass::WeightGrad) => return weight_grad::run(problem, call, workers),
             _ => correlate::run(problem, call, workers, Edges::Quickest)?,
         };
         if is_done {
             return Ok(());
         }
-        // A weight is NaN or infinite, so it matters which zeros it meets.
+        // A factor is NaN or infinite, so it matters which zeros it meets.
+        let staged = CpuCall { config: STAGED_DEPTHWISE, ..*call };
         match problem.pass {
+            ConvPass::WeightGrad => weight_grad::run(problem, &staged, workers),
             ConvPass::Forward if call.config.method == Method::Depthwise => {
-                let call = CpuCall { config: STAGED_DEPTHWISE, ..*call };
-                correlate::run(problem, &call, workers, Edges::Padded).map(drop)
+                correlate::run(problem, &staged, workers, Edges::Padded).map(drop)
             }
             ConvPass::Forward => correlate::run(problem, call, workers, Edges::Padded).map(drop),
             _ if problem.taps() > MAX_TRIMMED_TAPS => dots::run(problem, call, workers),

@@ -14,7 +14,7 @@ use crate::Result;
 use crate::cpu::blocks::{block, blocks_of, even_block, even_multiple, odd_pitch};
 use crate::cpu::call::CpuCall;
 use crate::cpu::kernels::{Dim, Elements, Float, MaskedDots, Row, TermOffsets, TileProduct};
-use crate::cpu::sums::{MAX_TERMS, SumSlots, Sums};
+use crate::cpu::sums::{MAX_TERMS, SumSlots, Sums, add_parts};
 use crate::cpu::workers::{Layout, Workers};
 use crate::problem::{ConvProblem, Operand};
 
@@ -29,9 +29,7 @@ pub unsafe fn run<R: Float>(
     let (panels, block_len) =
         (job.width / job.panel, job.rows.len() * job.panel * job.lanes.bundle);
     let tiles = job.tiling.count();
-    let share = tiles.div_ceil(
-        (1..=tiles).find(|shares| workers.are_filled_by(job.blocks() * shares)).unwrap_or(tiles),
-    );
+    let share = workers.share(tiles, job.blocks());
     let shares = tiles.div_ceil(share);
 
     let mut layout = Layout::default();
@@ -94,16 +92,8 @@ pub unsafe fn run<R: Float>(
             let (weights, parts) = (job.block(index), shared.get::<R>(parts));
             for (panel, filters) in blocks_of(&weights.filters, job.panel).enumerate() {
                 let first = parts.add(part(index * shares, panel));
-                let sums = std::slice::from_raw_parts_mut(first, block_len);
-                for other in 1..shares {
-                    let other = parts.add(part(index * shares + other, panel));
-                    for (sum, &term) in
-                        sums.iter_mut().zip(std::slice::from_raw_parts(other, block_len))
-                    {
-                        *sum = *sum + term;
-                    }
-                }
-                job.store(sums.as_ptr(), &weights, filters);
+                add_parts(first, block_len, shares, panels * block_len);
+                job.store(first, &weights, filters);
             }
         });
     }

@@ -13,6 +13,8 @@ pub struct FusedStages {
     pub unreached: Option<PointwisePass>,
     /// On each block of finished sums. It ends in the result.
     pub epilogue: Routine,
+    /// Whether that does no more than add any biases and store.
+    pub adds_only_biases: bool,
     /// The [`DenseShape::period`] of the result.
     pub period: usize,
     /// Steps that have no product, or that need whole images of its result.
@@ -44,6 +46,7 @@ impl FusedStages {
         let fused = if is_deferred { Fusion::default() } else { fusion };
         let mut stages = Self {
             epilogue: Routine::after_products(&fused, &biases, &on),
+            adds_only_biases: fused.is_plain(),
             period: shape.period(),
             last: is_deferred.then(in_place),
             ..Self::default()

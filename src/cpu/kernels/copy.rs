@@ -16,6 +16,11 @@ pub struct Elements {
 }
 
 impl Elements {
+    /// An address in scratch.
+    pub fn of<R: Element>(address: *mut R) -> Self {
+        Self { address: address.cast(), dtype: R::DTYPE }
+    }
+
     /// The address `offset` elements further on.
     pub fn at(self, offset: usize) -> Self {
         Self { address: self.address.wrapping_byte_add(offset * self.dtype.bytes()), ..self }

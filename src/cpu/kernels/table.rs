@@ -107,7 +107,7 @@ impl<R: Float> Kernels<R> {
     }
 
     /// # Safety
-    /// Every element that `sums` names must be valid, and the source of the problem's type.
+    /// Every element that `sums` names must be valid, and of the type that it says.
     pub unsafe fn depthwise(&self, sums: &DepthwiseSums<R>) {
         // SAFETY: passed on to the caller.
         unsafe { (self.depthwise)(sums) }
