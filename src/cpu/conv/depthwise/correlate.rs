@@ -2,8 +2,8 @@
 
 use std::slice;
 
+use super::bands::{Bands, tiling};
 use super::classes::TapClasses;
-use super::{Bands, tiling};
 use crate::Result;
 use crate::cpu::call::CpuCall;
 use crate::cpu::conv::geometry::{dense, dot, split_strides};

@@ -1,21 +1,16 @@
 //! Channels-last depthwise layers. A pixel's channels already lie as the lanes of vectors, so
 //! images are read in place.
 
+mod bands;
 mod classes;
 mod correlate;
 mod weight_grad;
 
-use std::ops::Range;
-
-use super::geometry::{Tiling, dense};
 use crate::Result;
-use crate::cpu::blocks::{block, even_multiple};
 use crate::cpu::call::CpuCall;
-use crate::cpu::kernels::{Dim, Float};
+use crate::cpu::kernels::Float;
 use crate::cpu::workers::Workers;
-use crate::problem::{ConvPass, ConvProblem, Operand};
-
-const TASKS_FOR_A_THREAD: usize = 4;
+use crate::problem::{ConvPass, ConvProblem};
 
 /// Gives whether the results are right. It leaves out padding, so they are not if that might have
 /// met a weight or a gradient that is NaN or infinite.
@@ -34,48 +29,4 @@ pub unsafe fn run<R: Float>(
             _ => correlate::run(problem, call, workers),
         }
     }
-}
-
-/// The channels in bands. A band's filters are packed tap by tap, in whole vectors.
-struct Bands {
-    channels: usize,
-    count: usize,
-    pitch: usize,
-    tap_pitches: [usize; 3],
-    filter_len: usize,
-}
-
-impl Bands {
-    fn new<R>(problem: &ConvProblem, call: &CpuCall<R>) -> Self {
-        let channels = problem.groups;
-        let pitch = even_multiple(channels, call.config.columns, call.kernels.lanes);
-        let tap_pitches = dense(problem.axes.map(|axis| axis.filter), pitch);
-        let (count, filter_len) = (channels.div_ceil(pitch), problem.taps() * pitch);
-        Self { channels, count, pitch, tap_pitches, filter_len }
-    }
-
-    fn channels(&self, band: usize) -> Range<usize> {
-        block(self.channels, self.pitch, band)
-    }
-
-    /// A band's offset in the weight, and the copy from there to its packed filters.
-    fn weight_dims(&self, problem: &ConvProblem, band: usize) -> (usize, [Dim; 4]) {
-        let (channels, from) = (self.channels(band), problem.weight.strides);
-        let taps = |axis: usize| {
-            let len = problem.axes[axis].filter;
-            Dim { len, from: from[axis + 2], to: self.tap_pitches[axis] }
-        };
-        let across = Dim { len: channels.len(), from: from[0], to: 1 };
-        (channels.start * from[0], [across, taps(2), taps(1), taps(0)])
-    }
-}
-
-/// Of the pixels that [`classes::TapClasses`] sorts.
-fn tiling<R>(problem: &ConvProblem, call: &CpuCall<R>, bands: &Bands, workers: Workers) -> Tiling {
-    let is_backward = problem.pass == ConvPass::InputGrad;
-    let ([images, _, depth, height, width], _) =
-        problem.layout(if is_backward { Operand::Input } else { Operand::Output });
-    let least_tiles = (TASKS_FOR_A_THREAD * workers.count).div_ceil(bands.count);
-    let limit = (images * depth * height * width).div_ceil(least_tiles);
-    Tiling::over([images, depth, height, width], call.config.rows.min(limit))
 }

@@ -3,8 +3,8 @@
 
 use std::slice;
 
+use super::bands::{Bands, tiling};
 use super::classes::TapClasses;
-use super::{Bands, tiling};
 use crate::Result;
 use crate::cpu::blocks::{block, even_block};
 use crate::cpu::call::CpuCall;
