@@ -40,10 +40,10 @@ pub struct KernelCall {
 struct Replay {
     /// The arguments of [`Framework::allocate`] for each result that there is.
     results: Vec<Option<(Dims, DType, bool)>>,
-    runs: Vec<Run>,
+    runs: Vec<Rerun>,
 }
 
-struct Run {
+struct Rerun {
     device: Device,
     problem: Problem,
     /// Each operand's place among the arguments' tensors and then the results, and its bytes.
@@ -116,7 +116,7 @@ impl KernelCall {
             results.push(result);
             addresses.extend(address);
         }
-        for Run { device, problem, operands: places } in &replay.runs {
+        for Rerun { device, problem, operands: places } in &replay.runs {
             let mut operands = Operands::default();
             for &(operand, place, _) in places {
                 operands[operand] = addresses[place] as *mut _;
@@ -153,14 +153,14 @@ impl KernelCall {
         }
         let addresses = Vec::from_iter(self.memory.iter().map(|it| it.0).chain(allocated));
         let runs =
-            runs.into_iter().map(|run| Run::among(&addresses, run)).collect::<Option<_>>()?;
+            runs.into_iter().map(|run| Rerun::among(&addresses, run)).collect::<Option<_>>()?;
         let mut forms = allocations.into_iter().map(|(_, form)| form);
         let results = results.iter().map(|it| it.as_ref().and_then(|_| forms.next())).collect();
         Some(Replay { results, runs })
     }
 }
 
-impl Run {
+impl Rerun {
     fn among(
         addresses: &[usize],
         (device, problem, operands): (Device, Problem, Operands),
