@@ -10,7 +10,8 @@ const CONVOLUTIONS: &[&str] = &[
     "f16 batch=2 in=64 out=136 size=8x16 filter=3 pad=1 weight=transposed varying",
     "bf16 batch=2 in=33 out=35 size=9x14 filter=5x2 pad=1x2 input=shifted output=shifted",
     "bf16 batch=2 in=24 out=40 size=27x29 filter=3 pad=6 dilation=6 multiprocessors=132",
-    // Large enough for TMA to gather the windows.
+    // TMA gathers the windows, even of a tensor that is smaller than one tile.
+    "bf16|tf32 nhwc batch=1 in=136 out=72 size=2x3|7x7 filter=3 pad=1 bias multiprocessors=132",
     "bf16|tf32 nhwc batch=3 in=64 out=40 size=23x19 filter=3x2 stride=2x3 pad=1x2 dilation=1x2 bias",
     "bf16 nhwc batch=3 in=24 out=64 size=23x19 filter=3x2 pad=2x0 dilation=2x3",
     "f16 nhwc batch=2 in=64 out=24 size=7x9x10 filter=2x3x1 stride=2x2x1 pad=0x1x1",

@@ -4,9 +4,6 @@ use crate::cuda::families::common::hopper::line_elements;
 use crate::cuda::program::{Buffer, LaunchBuilder, WindowAxis};
 use crate::problem::{Axis, Numerics};
 
-/// Drivers up to CUDA 13.1 encode the windows of a smaller tensor wrongly.
-const LEAST_BYTES: usize = 128 << 10;
-
 /// The windows along one axis.
 #[derive(Debug, Clone, Copy)]
 pub struct Sweep {
@@ -58,10 +55,8 @@ impl Windows {
             step <= 8 && are_near && sweep.reach() <= limit as usize
         };
         let pixels = self.sizes()[1..].iter().product::<usize>();
-        let bytes = |channels: usize| pixels.saturating_mul(channels * self.numerics.dtype.bytes());
-        self.sweeps.iter().all(is_modest)
-            && bytes(self.channels) >= LEAST_BYTES
-            && bytes(self.pitch) < 1 << 40
+        let bytes = pixels.saturating_mul(self.pitch * self.numerics.dtype.bytes());
+        self.sweeps.iter().all(is_modest) && bytes < 1 << 40
     }
 
     pub fn count(&self) -> usize {
