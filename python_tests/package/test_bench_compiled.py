@@ -121,3 +121,18 @@ def test_an_enabled_model_is_timed_after_its_verdicts(device, tmp_path, monkeypa
         )
         assert result.speedup == pytest.approx(eager["us"] / own["us"], rel=1e-3)
         assert own["settled_steps"] >= 16 and patched["us"] > 0
+
+
+def test_first_steps_leave_the_users_caches_alone(device, tmp_path, monkeypatch):
+    caches = {name: tmp_path / name for name in ("NAIAD_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR")}
+    for name, folder in caches.items():
+        monkeypatch.setenv(name, str(folder))
+    table = tmp_path / "results.csv"
+    flags = f"--device {device} --suite models --name tiny-train --pass first-step --no-chart"
+    command = [sys.executable, "-m", "support.tiny_bench", "bench", "--output", table]
+    subprocess.run([*command, *flags.split()], cwd=Path(__file__).parents[1], check=True)
+    (result,) = results.read(table)
+    assert result.speedup == pytest.approx(result.peer_first_call_s / result.first_call_s, rel=1e-3)
+    assert result.best_peer == "compiled-nhwc"
+    assert result.error < 0.02
+    assert not any(it.is_file() for folder in caches.values() for it in folder.rglob("*"))

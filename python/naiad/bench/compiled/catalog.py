@@ -12,7 +12,8 @@ from torch import nn
 from naiad.bench.compiled import architectures
 from naiad.bench.rows import Filters, Row
 
-LOOP, GRAPH, ENABLED = PASSES = ("compiled-loop", "compiled-graph", "enabled-loop")
+PASSES = ("compiled-loop", "compiled-graph", "enabled-loop", "first-step")
+LOOP, GRAPH, ENABLED, FIRST_STEP = PASSES
 _CPU_BATCH = 2
 _LAYOUTS = ("nchw", "nhwc")
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
@@ -96,10 +97,10 @@ def find(name: str) -> Model:
 
 def rows(filters: Filters, on_gpu: bool) -> list[Row]:
     """Lists the rows that the filters ask for. A CPU takes minutes over each, so they must."""
-    if not (on_gpu or filters.names or {LOOP, ENABLED} & set(filters.passes)):
+    if not (on_gpu or filters.names or {LOOP, ENABLED, FIRST_STEP} & set(filters.passes)):
         return []
     math, passes = ("bf16", [LOOP, GRAPH]) if on_gpu else ("fp32", [LOOP])
-    passes += [ENABLED] if ENABLED in filters.passes else []
+    passes += [it for it in (ENABLED, FIRST_STEP) if it in filters.passes]
     layouts = _LAYOUTS if filters.layouts else ("nhwc",)
     names = dict.fromkeys([*MODELS, *filter(_FROM_LIBRARY.fullmatch, filters.names)])
     listed = (
