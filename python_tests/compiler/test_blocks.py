@@ -163,6 +163,42 @@ def test_a_gated_mlp(device, training, bias):
     assert graphs.calls(0)["_fused_linear"] == 2
 
 
+@pytest.mark.parametrize("gated", [False, True])
+def test_one_of_several_mlps_stores_its_hidden_layer_again(device, gated):
+    def mlp(layers, x):
+        hidden = F.gelu(layers.gate(x))
+        return x + layers.down(hidden * layers.up(x) if gated else hidden)
+
+    def block():
+        gate, up, down = (nn.Linear(*it, not gated) for it in ((8, 1024), (8, 1024), (1024, 8)))
+        return Formula(mlp, gate=gate, up=up, down=down)
+
+    model, hidden = nn.Sequential(block(), block(), block()).to(device), 4 * 300 * 1024
+    graphs = check(model, [torch.randn(4, 300, 8, device=device)])
+    saved = [it.meta["val"].numel() for it in graphs.modules[1].graph.find_nodes(op="placeholder")]
+    assert saved.count(hidden) == 3 * (3 if gated else 2) - 1
+    assert graphs.large_work(hidden) == []
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("writes", [False, True], ids=["plain", "weight written"])
+def test_a_narrowing_shortcut_runs_first(device, writes):
+    def block(layers, x):
+        x = layers.widen(x)
+        y = layers.second(F.silu(layers.first(F.silu(x))))
+        if writes:
+            layers.shortcut.weight.mul_(y.mean())
+        return y + layers.shortcut(x)
+
+    layers = {"widen": conv(16, 32), "first": conv(32, 16), "second": conv()}
+    model = Formula(block, **layers, shortcut=conv(32, 16, size=1)).to(device)
+    nodes = check(model, images(device)).modules[0].graph.nodes
+    weights = [
+        it.args[1].meta["val"] for it in nodes if "conv" in str(it.target).partition("triton")[2]
+    ]
+    assert [it.shape[-1] for it in weights] == ([3, 3, 3, 1] if writes else [3, 1, 3, 3])
+
+
 @torch.no_grad()
 def test_projections_of_one_row_share_a_launch(device):
     model = Formula(lambda it, x: (it.k(x), it.v(x)), k=nn.Linear(32, 8), v=nn.Linear(32, 8, False))

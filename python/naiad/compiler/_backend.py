@@ -22,6 +22,7 @@ from naiad.compiler._externs import declare_calls, realize_operands
 from naiad.compiler._fusion import fuse
 from naiad.compiler._gathering import gather_small_work, realize_vectors
 from naiad.compiler._layouts import lower_and_lay_out
+from naiad.compiler._ordering import hoist_shortcuts
 from naiad.compiler._pooling import rewrite_pooling_gradients
 from naiad.compiler._precompiling import await_compiles, start_compiles
 from naiad.compiler._row_norms import take_row_norms
@@ -36,6 +37,7 @@ JOINT_PASSES: tuple[GraphPass, ...] = (lower_and_lay_out, choose_recomputed)
 FINAL_PASSES: tuple[GraphPass, ...] = (
     write_in_place,
     rewrite_pooling_gradients,
+    hoist_shortcuts,
     fuse,
     take_row_norms,
     decompose_activations,
@@ -110,6 +112,8 @@ class Backend:
         options: dict[str, Any] | None = None,
     ) -> Any:
         settings = torch._TorchCompileInductorWrapper(mode, options, dynamic=None).config
+        # That pass would undo `hoist_shortcuts`.
+        settings = {"reorder_for_locality": False} | settings
         with config.patch(settings):
             self._has_cuda_graphs |= config.triton.cudagraphs
             decompositions = decomposition_table()

@@ -31,7 +31,14 @@ from naiad.compiler._graph import (
 )
 from naiad.compiler._pooling import pool_on_the_way
 from naiad.compiler._prologues import take_prologue
-from naiad.compiler._regions import MAX_NODES, Place, Region, is_inductors_pointwise, summed_by_row
+from naiad.compiler._regions import (
+    MAX_NODES,
+    Place,
+    Region,
+    is_computed_from,
+    is_inductors_pointwise,
+    summed_by_row,
+)
 from naiad.compiler._stores import choose_stores
 from naiad.compiler._support import objection
 from naiad.compiler._terms import Steps
@@ -210,6 +217,8 @@ class _Fuser:
         rank = tensor.dim()
         if rank < (2 if is_sum(node) else 3) or len(long_dims(tensor)) < 2:
             return
+        if is_computed_from(node, self.by_row):
+            return
         for channel_dim in dict.fromkeys((1, rank - 1)):
             frame = Frame.of(tensor, channel_dim)
             has_pixels = any(dim not in (0, channel_dim) for dim in long_dims(tensor))
@@ -227,9 +236,7 @@ class _Fuser:
         if not region.add(node, frame.order):
             return None
         loads = [it for it, member in region.members.items() if not member.parts]
-        if objection(*fake(loads)) or any(
-            base(it) in self.sums or base(it) in self.by_row for it in loads
-        ):
+        if objection(*fake(loads)) or any(base(it) in self.sums for it in loads):
             return None
         if not is_sum(node) and any(is_inductors_pointwise(base(it)) for it in loads):
             return None  # Inductor can append this to the kernel that makes the operand.

@@ -6,6 +6,7 @@ between Naiad's.
 
 import functools
 import itertools
+import math
 import operator
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -28,6 +29,7 @@ from naiad.compiler._graph import (
     mutates,
     readers,
     source,
+    views,
 )
 from naiad.compiler._regions import Place
 
@@ -39,6 +41,7 @@ _MAX_ELEMENTS = 1 << 22
 _MAX_EARLY_BYTES = 1 << 27
 # In one kernel. Triton takes five times as long to compile twice as many.
 _MIN_COUNT, _MAX_COUNT = 4, 32
+_MAX_KERNEL_ELEMENTS = 4 * _MAX_ELEMENTS
 
 
 def _is_pointwise_in_inductor(node: fx.Node) -> bool:
@@ -71,7 +74,9 @@ def _gather(nodes: Iterable[fx.Node], before: fx.Node) -> Iterator[tuple[fx.Node
     for node in nodes:
         lists.setdefault(fake(node).device, []).append(node)
     for whole in lists.values():
-        parts = -(-len(whole) // _MAX_COUNT) if len(whole) >= _MIN_COUNT else 0
+        elements = sum(fake(node).numel() for node in whole)
+        fullness = max(len(whole) / _MAX_COUNT, elements / _MAX_KERNEL_ELEMENTS)
+        parts = math.ceil(fullness) if len(whole) >= _MIN_COUNT else 0
         for part in range(parts):
             listed = whole[len(whole) * part // parts : len(whole) * (part + 1) // parts]
             editor = Editor(listed[0], before)
@@ -102,16 +107,10 @@ def _gather_first(graph: fx.Graph, small: dict[fx.Node, bool]) -> None:
         place.fetch(node)
     copies = dict(_gather(early, place.node))
     for node, copy in copies.items():
-        for view in sorted(_views(node)):
+        for view in sorted(views(node)):
             if view < place.node:
                 place.node.prepend(view)
         node.replace_all_uses_with(copy, functools.partial(operator.lt, copy))
-
-
-def _views(node: fx.Node) -> Iterator[fx.Node]:
-    for user in filter(is_view, node.users):
-        yield user
-        yield from _views(user)
 
 
 def _gather_last(graph: fx.Graph, small: dict[fx.Node, bool]) -> None:
@@ -119,7 +118,7 @@ def _gather_last(graph: fx.Graph, small: dict[fx.Node, bool]) -> None:
     end = next((node for node in graph.nodes if mutates(node)), output)
     writes = [node for node in graph.nodes if node.target is aten.copy_.default]
     values = dict.fromkeys([*output.all_input_nodes, *(write.args[1] for write in writes)])
-    views = Counter(base(node) for node in values if is_tensor(node))
+    sharers = Counter(base(node) for node in values if is_tensor(node))
 
     def is_last(node: fx.Node) -> bool:
         return all(it is output or it in writes or it in small for it in readers(node))
@@ -128,7 +127,7 @@ def _gather_last(graph: fx.Graph, small: dict[fx.Node, bool]) -> None:
     late = [
         node
         for node in filter(is_tensor, values)
-        if base(node) in small and views[base(node)] == 1 and is_last(base(node)) and node < end
+        if base(node) in small and sharers[base(node)] == 1 and is_last(base(node)) and node < end
     ]
     for node, copy in list(_gather(sorted(late), end)):
         node.replace_all_uses_with(copy, lambda user: user is output or user in writes)

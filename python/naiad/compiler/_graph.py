@@ -133,6 +133,12 @@ def base(node: fx.Node) -> fx.Node:
     return node
 
 
+def views(node: fx.Node) -> Iterator[fx.Node]:
+    for user in filter(is_view, node.users):
+        yield user
+        yield from views(user)
+
+
 def readers(node: fx.Node) -> Iterator[fx.Node]:
     """The nodes that use the elements of `node`, directly or through views."""
     for user in node.users:
@@ -156,6 +162,13 @@ def is_in_memory(node: fx.Node) -> bool:
     """Whether loading it costs no store that was not due anyway."""
     owner = base(node)
     return not is_generated(owner) or is_needed_in_memory(owner)
+
+
+def next_call(node: fx.Node) -> fx.Node:
+    """The first node from here on that Inductor cannot fuse. It stands for the kernel before it."""
+    while node.op != "output" and (is_generated(node) or is_view(node) or not is_operator(node)):
+        node = node.next
+    return node
 
 
 def mutates(node: fx.Node) -> bool:

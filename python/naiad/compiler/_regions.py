@@ -77,6 +77,18 @@ class Place:
         for ancestor in sorted(self._later_ancestors(node)):
             self.node.prepend(ancestor)
 
+    def can_hoist(self, call: fx.Node) -> bool:
+        """Whether a later call of a kernel could run here."""
+        operands = call.all_input_nodes
+        return (
+            call > self.node and self.sees_same_memory(call) and all(map(self.is_ready, operands))
+        )
+
+    def hoist(self, call: fx.Node) -> None:
+        for operand in call.all_input_nodes:
+            self.fetch(operand)
+        self.node.prepend(call)
+
 
 @dataclass(frozen=True)
 class Member:
@@ -217,6 +229,22 @@ def summed_by_row(graph: fx.Graph) -> set[fx.Node]:
                 operands = filter(is_tensor, node.all_input_nodes)
                 pending += (it for it in operands if _is_as_large(it, node))
     return found
+
+
+def is_computed_from(node: fx.Node, tensors: set[fx.Node]) -> bool:
+    """Whether a kernel for `node` would take elements of any of `tensors`."""
+    seen, pending = set(), [node]
+    while pending:
+        user = pending.pop()
+        for operand in filter(is_tensor, user.all_input_nodes):
+            owner = base(operand)
+            if owner not in seen and (is_sum(user) or _is_as_large(operand, user)):
+                if owner in tensors:
+                    return True
+                seen.add(owner)
+                if is_elementwise(owner) and not is_in_memory(owner):
+                    pending.append(owner)
+    return False
 
 
 def width(node: fx.Node) -> int:

@@ -10,9 +10,8 @@ from naiad.compiler._graph import (
     fake,
     fuses_operands,
     is_dense_in,
-    is_generated,
-    is_operator,
     is_view,
+    next_call,
     readers,
     source,
 )
@@ -23,13 +22,6 @@ Stored = frozenset[fx.Node]
 
 # Costs, in bytes for each element. They only settle ties.
 _LAUNCH_COST, _STORE_COST, _DEFERRAL_COST = 0.5, 0.1, 0.001
-
-
-def _next_call(node: fx.Node) -> fx.Node:
-    """The first node from here on that Inductor cannot fuse. It stands for the kernel before it."""
-    while node.op != "output" and (is_generated(node) or is_view(node) or not is_operator(node)):
-        node = node.next
-    return node
 
 
 class _Traffic:
@@ -48,11 +40,11 @@ class _Traffic:
                 if reader in inside or not reader > region.place.node:
                     continue
                 if fuses_operands(reader):
-                    self._taken.setdefault(_next_call(reader), set()).add(node)
+                    self._taken.setdefault(next_call(reader), set()).add(node)
                 elif member.parts or node in region.products:
                     self._due.add(node)
         self.escaping = self._due.union(*self._taken.values())
-        self._kernels = {node: _next_call(node.next) for node in self._due}
+        self._kernels = {node: next_call(node.next) for node in self._due}
         self._summed = [source(node) for node in region.sums]
         self._widths = {node: width(node) for node in region.members}
         self._costs: dict[Stored, float] = {}
