@@ -67,6 +67,19 @@ pub fn check_row_counts() -> Outcome<()> {
     if failures.is_empty() { Ok(()) } else { Err(failures.join("\n")) }
 }
 
+/// A weight gradient's splits must fill the GPU for its own rows, and not for their class's.
+pub fn check_weight_gradients() -> Outcome<()> {
+    let words = "linear bf16 rows=320|512|1280 columns=384|1536 depth=30000 \
+        input=transposed weight=transposed multiprocessors=132";
+    for trial in trials::of(Case::expand(words)).iter().filter(|it| it.label.contains(" #0 ")) {
+        let blocks = trial.program()?.launches[0].grid.blocks;
+        if blocks < 132 * 3 / 4 {
+            return Err(format!("{} has only {blocks} blocks", trial.label));
+        }
+    }
+    Ok(())
+}
+
 /// The products of a 16-bit backward pass copy a factor only to align it, and keep its order.
 pub fn check_copies() -> Outcome<()> {
     let words = "linear bf16|f16 rows=1024|50257 columns=768|771 depth=1024|1027 \

@@ -56,6 +56,10 @@ fn dense_like(layout: &ConvLayout, shape: [usize; 5]) -> ConvLayout {
 /// The product with the most rows of its class. Guessing for that one keeps a layer on a few
 /// kernels, whatever row counts it sees.
 fn typical_product(matmul: &MatmulProblem, target: Target) -> MatmulProblem {
+    // A weight gradient's rows are the layer's own, and its depth is what varies.
+    if [matmul.input, matmul.weight].iter().all(|it| it.outer_stride == 1 && it.depth_stride > 1) {
+        return *matmul;
+    }
     let classes = match uses_tensor_cores(matmul.numerics) && matmul.row_norm.is_none() {
         // `wgmma` multiplies 64 rows at the least, and `mma.sync` 16.
         true if target.gpu.is_hopper() => [1, 64, 128, 256, 1024, MOST_CLASS_ROWS],
