@@ -200,6 +200,14 @@ def test_a_narrowing_shortcut_runs_first(device, writes):
 
 
 @torch.no_grad()
+@pytest.mark.parametrize(("last_width", "passes"), [(8, 0), (64, 1)])
+def test_inductor_writes_over_the_largest_tensor(device, monkeypatch, last_width, passes):
+    monkeypatch.setattr("naiad.compiler._fusion._LARGE_BYTES", 0)
+    model = nn.Sequential(conv(16, 32), nn.GroupNorm(4, 32), nn.SiLU(), conv(32, last_width))
+    assert check(randomise(model).to(device), images(device)).calls()["_pointwise"] == passes
+
+
+@torch.no_grad()
 def test_projections_of_one_row_share_a_launch(device):
     model = Formula(lambda it, x: (it.k(x), it.v(x)), k=nn.Linear(32, 8), v=nn.Linear(32, 8, False))
     calls = check(model.to(device), [torch.randn(1, 1, 32, device=device)]).calls()
