@@ -51,6 +51,8 @@ pub struct Forecast<Config> {
     pub problem: Problem,
     pub sizes: Sizes,
     pub configs: Vec<Config>,
+    /// The fingerprints of those of the first one's kernels that are to be compiled for this call.
+    pub kernels: Vec<u64>,
 }
 
 /// A registry of any back end.
@@ -382,9 +384,10 @@ impl<B: Backend + 'static> AnyRegistry for Registry<B> {
             return None;
         }
         let (sizes, configs) = self.foresee(problem);
-        self.backend.must_compile(problem, configs.first()?, sizes).then(|| {
+        let kernels = self.backend.missing_kernels(problem, configs.first()?, sizes);
+        (!kernels.is_empty()).then(|| {
             let configs = configs.iter().take(1 + SPARE_GUESSES).map(|config| json!(config));
-            Forecast { problem: *problem, sizes, configs: configs.collect() }
+            Forecast { problem: *problem, sizes, configs: configs.collect(), kernels }
         })
     }
 
