@@ -37,7 +37,7 @@ def test_every_suite_runs_and_is_published(device, shapes, tmp_path):
     assert done.returncode == 0, done.stdout + done.stderr
     with table.open() as file:
         lines = list(csv.DictReader(file))
-    assert len(lines) == 9 + 1 + 1 + 2 + 1 + 2
+    assert len(lines) == 9 + 1 + 1 + 2 + 1 + 8 + 2
     for line in lines:
         ratio = float(line["best_peer_us"]) / float(line["naiad_us"])
         assert float(line["speedup"]) == pytest.approx(ratio, rel=1e-4)
@@ -58,6 +58,16 @@ def test_a_wrong_answer_fails_its_row(monkeypatch, factor):
     row = rows.Row("conv", "tiny", "fp32", "nchw", "fprop", workloads.Conv(**CONV))
     options = measure.Options(torch.device("cpu"), False, 0.001, ["eager"], candidates=False)
     assert "error above 1e-05: naiad" in measure.measure(row, options).failure
+
+
+def test_a_norm_pass_has_the_floor_of_its_trips_through_memory():
+    shape = workloads.Conv(**CONV)
+    floors = [
+        rows.Row("norm", "tiny", "bf16", "nhwc", pass_, shape).h100_floor_us()
+        for pass_ in ("statistics", "normalise", "residual")
+    ]
+    once = math.prod(shape.output_shape) * 2 / 3.25e6
+    assert floors == pytest.approx([once, 2 * once, 3 * once])
 
 
 def test_inputs_rotate_until_twice_the_cache_is_displaced():

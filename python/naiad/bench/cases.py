@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from naiad.bench.norm_passes import NORM_PASSES, NormPass
 from naiad.bench.rows import MATHS, Row
 from naiad.bench.shapes import Conv, Product
 
@@ -38,6 +39,8 @@ def build(row: Row, device: torch.device) -> Case:
     """Returns the case that a row measures."""
     random = partial(_random, dtype=MATHS[row.math].dtype, device=device)
     library = "eager" if device.type == "cpu" else "cudnn" if row.layout else "cublas"
+    if isinstance(row.shape, Conv) and row.suite == "norm":
+        return _norm_pass(row.shape, row.layout, NORM_PASSES[row.pass_], random, device)
     if isinstance(row.shape, Conv):
         return _conv(row.shape, row.layout, row.pass_, random, library)
     assert row.shape is not None
@@ -109,6 +112,24 @@ def _conv(shape: Conv, layout: str, pass_: str, random: Callable[..., Tensor], p
     else:
         bind = _direct(ops.conv_bprop.default, None, *shape.size, *steps)
     return Case(draw, lambda x, w: bind(x, w.permute(1, 2, 3, 0).contiguous()), {peer: plain})
+
+
+def _norm_pass(
+    shape: Conv, layout: str, work: NormPass, random: Callable[..., Tensor], device: torch.device
+) -> Case:
+    tensor = partial(random, shape.output_shape, channels_last=layout == "nhwc")
+    vector = partial(random, [shape.out_channels, *[1] * len(shape.size)])
+    draws = [tensor] * work.tensors + [vector] * work.vectors
+
+    def naiad(z: Tensor, *loads: Tensor) -> Call:
+        return partial(torch.ops.triton._pointwise.default, z, 1, work.steps, loads)
+
+    peers = {"eager": _direct(work.plain)}
+    if device.type == "cuda":
+        # Earlier rows' shapes would count against the limit on recompiling.
+        torch.compiler.reset()
+        peers["compiled"] = _direct(torch.compile(work.plain, dynamic=False, fullgraph=True))
+    return Case(lambda: tuple(draw() for draw in draws), naiad, peers)
 
 
 def _factors(shape: Product, random: Callable[..., Tensor]) -> tuple[Tensor, Tensor]:

@@ -5,9 +5,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from itertools import product
+from math import prod
 
 import torch
 
+from naiad.bench.norm_passes import NORM_PASSES
 from naiad.bench.shapes import Conv, Shape
 
 
@@ -51,6 +53,7 @@ SUITES = {
     "linear": Suite("linear", ("forward",), ("fp32", "tf32", "bf16"), ("fp32",)),
     "linear_backward": Suite("linear", ("bprop", "wgrad"), ("tf32", "bf16"), ("fp32",)),
     "gated_mlp": Suite("gated_proj", ("training",), ("bf16",), ("fp32",)),
+    "norm": Suite("conv", tuple(NORM_PASSES), ("bf16",), ("fp32",)),
 }
 DEFAULT_SUITES = ("conv", "conv_general", "gated_proj", "linear")
 
@@ -82,6 +85,9 @@ class Row:
         if self.shape is None or self.suite == "gated_mlp":
             return None
         math = MATHS[self.math]
+        if self.suite == "norm" and isinstance(self.shape, Conv):
+            elements = NORM_PASSES[self.pass_].trips * prod(self.shape.output_shape)
+            return 1e6 * elements * math.dtype.itemsize / _H100_BANDWIDTH
         memory = self.shape.elements * math.dtype.itemsize / _H100_BANDWIDTH
         return 1e6 * max(memory, self.shape.operations / math.h100_rate)
 
@@ -110,7 +116,7 @@ class Filters:
         )
 
 
-def _layouts(shape: Shape, math: str, filters: Filters, on_gpu: bool) -> Iterator[str]:
+def _layouts(suite: str, shape: Shape, math: str, filters: Filters, on_gpu: bool) -> Iterator[str]:
     if not isinstance(shape, Conv):
         yield ""
         return
@@ -119,7 +125,12 @@ def _layouts(shape: Shape, math: str, filters: Filters, on_gpu: bool) -> Iterato
     asked = "nhwc" in filters.layouts and (bool(filters.maths) or not on_gpu)
     if len(shape.size) > 1 and (asked or (narrow and on_gpu)):
         yield "nhwc"
-    if "crsk" in filters.layouts and shape.groups == 1 and shape.dilation == [1, 1]:
+    if (
+        "crsk" in filters.layouts
+        and suite != "norm"
+        and shape.groups == 1
+        and shape.dilation == [1, 1]
+    ):
         yield "crsk"
 
 
@@ -144,6 +155,8 @@ def select(workloads: dict[str, list[Shape]], filters: Filters, on_gpu: bool) ->
             continue
         maths = filters.maths or (suite.gpu_maths if on_gpu else suite.cpu_maths)
         for shape, math in product(_shapes(name, workloads[suite.shapes], filters, on_gpu), maths):
-            for layout, pass_ in product(_layouts(shape, math, filters, on_gpu), suite.passes):
+            for layout, pass_ in product(
+                _layouts(name, shape, math, filters, on_gpu), suite.passes
+            ):
                 rows.append(Row(name, shape.name, math, layout, pass_, shape))
     return [row for row in rows if filters.admit(row) and (on_gpu or row.math != "tf32")]
