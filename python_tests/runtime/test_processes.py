@@ -3,11 +3,12 @@
 import hashlib
 import os
 import random
-import resource
+import re
 import shutil
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
@@ -61,9 +62,12 @@ def fork_while_tuning():
     started, done = threading.Event(), threading.Event()
 
     def keep_tuning():
-        columns = 500
+        # A fork during a draw from the default generator would leave the child with its lock held.
+        columns, own = 500, torch.Generator()
         while not done.is_set():
-            check_linear("cpu", 300, columns := columns + 1)
+            columns += 1
+            x, weight = (torch.randn(rows, 72, generator=own) for rows in (300, columns))
+            assert_product(ops.linear(x, weight), x, weight)
             started.set()
 
     thread = threading.Thread(target=keep_tuning)
@@ -140,18 +144,25 @@ def test_two_hundred_image_sizes_compile_at_most_twenty_kernels(tmp_path):
     assert 0 < in_new_process(tmp_path, many_image_sizes).value["compiles"] <= 20
 
 
+def peak_kib():
+    """`getrusage` would start from the peak of the process that launched this one."""
+    return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+
+
 def ten_thousand_shapes(device):
     x, weight = torch.randn(10_000, 16, device=device), torch.randn(16, 16, device=device)
     for rows in (1, 10, 100, 10_000):
         ops.linear(x[:rows], weight)
-    peak_kib = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    before = peak_kib()
     for rows in range(1, 10_001):
         ops.linear(x[:rows], weight)
-    return control("info"), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - peak_kib
+    return control("info"), peak_kib() - before
 
 
 def test_ten_thousand_shapes_stay_within_bounds(device, tmp_path):
-    counts, growth_kib = in_new_process(tmp_path, ten_thousand_shapes, device).value
+    # Otherwise glibc keeps the holes of freed results between the plans: see docs/cpu.md.
+    settings = {"MALLOC_MMAP_THRESHOLD_": "16384"}
+    counts, growth_kib = in_new_process(tmp_path, ten_thousand_shapes, device, **settings).value
     assert 2048 < counts["plans"] <= 4096 and counts["loaded_kernels"] <= 30
     assert growth_kib < 128 << 10
 
