@@ -64,9 +64,9 @@ pub trait Backend: Send + Sync {
     /// Makes a plan, or refuses a configuration that cannot run the problem.
     fn build(&self, problem: &Problem, config: &Self::Config, sizes: Sizes) -> Result<Self::Plan>;
 
-    /// The fingerprints of the kernels that [`Backend::build`] would have to compile.
-    fn missing_kernels(&self, _: &Problem, _: &Self::Config, _: Sizes) -> Vec<u64> {
-        Vec::new()
+    /// Whether [`Backend::build`] would have to wait for the compiler.
+    fn must_compile(&self, _: &Problem, _: &Self::Config, _: Sizes) -> bool {
+        false
     }
 
     /// How a plan's code came out worse than it was meant to. The tuner does not time such a plan.

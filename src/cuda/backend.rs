@@ -7,7 +7,7 @@ use super::driver::{self, CudaPlan, PhysicalGpu, flush_kernel};
 use super::families::{self, Config};
 use super::modules::Modules;
 use super::plan_as;
-use super::program::{Gpu, Kernel, Launch, Program};
+use super::program::{Gpu, Launch, Program};
 use crate::backend::{Backend, Flaw, Sizes};
 use crate::invocation::Invocation;
 use crate::problem::Problem;
@@ -96,13 +96,10 @@ impl Backend for CudaBackend {
         self.load(problem, families::program(problem, config, sizes, &self.gpu)?)
     }
 
-    fn missing_kernels(&self, problem: &Problem, config: &Config, sizes: Sizes) -> Vec<u64> {
-        let program = families::program(problem, config, sizes, &self.gpu).unwrap_or_default();
-        let kernels = program.launches.iter().map(|launch| &launch.kernel);
-        kernels
-            .filter(|kernel| !self.modules.is_compiled(kernel))
-            .map(Kernel::fingerprint)
-            .collect()
+    fn must_compile(&self, problem: &Problem, config: &Config, sizes: Sizes) -> bool {
+        let is_missing = |launch: &Launch| !self.modules.is_compiled(&launch.kernel);
+        let program = families::program(problem, config, sizes, &self.gpu);
+        program.is_ok_and(|program| program.launches.iter().any(is_missing))
     }
 
     fn flaw(&self, plan: &CudaPlan) -> Option<Flaw> {

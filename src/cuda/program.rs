@@ -5,7 +5,6 @@
 //! `p.width` reads the same whether the width is a constant or a run-time value.
 
 use std::fmt::{Display, Write};
-use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 
 use crate::backend::Sizes;
 use crate::problem::{DType, Operand};
@@ -135,13 +134,6 @@ pub struct Kernel {
     pub name: String,
     /// The translation unit. It includes files of [`sources`](super::families::sources).
     pub source: String,
-}
-
-impl Kernel {
-    /// Tells kernels apart, among the processes of one build.
-    pub fn fingerprint(&self) -> u64 {
-        BuildHasherDefault::<DefaultHasher>::new().hash_one(self)
-    }
 }
 
 /// One launch of one kernel, on a grid of one dimension.

@@ -2,7 +2,6 @@
 //! NVRTC parses one source at a time, so processes scale better than threads.
 
 use std::cell::RefCell;
-use std::collections::HashSet;
 
 use serde_json::json;
 
@@ -12,7 +11,8 @@ use super::shapes::RecordedShape;
 use crate::backend::{Invocation, Sizes};
 use crate::cuda::compiler::Compiler;
 use crate::cuda::families::{self, Config};
-use crate::cuda::program::{Gpu, Program};
+use crate::cuda::program::Gpu;
+use crate::problem::Problem;
 use crate::store::Store;
 use crate::{Error, Result};
 
@@ -25,22 +25,14 @@ pub enum Listing {
     Uncompiled,
 }
 
-struct DryRun {
-    listing: Listing,
-    lines: String,
-    /// Calls share kernels, and each kernel goes to the first line that needs it.
-    listed_kernels: HashSet<u64>,
-}
-
 thread_local! {
     /// While there is one, this thread's calls are listed in it and compute nothing.
-    static DRY_RUN: RefCell<Option<DryRun>> = const { RefCell::new(None) };
+    static DRY_RUN: RefCell<Option<(Listing, String)>> = const { RefCell::new(None) };
 }
 
 /// Starts or ends a dry run. Gives the lines of the one before.
 pub fn set(listing: Option<Listing>) -> Option<String> {
-    let start = |listing| DryRun { listing, lines: String::new(), listed_kernels: HashSet::new() };
-    DRY_RUN.replace(listing.map(start)).map(|run| run.lines)
+    DRY_RUN.replace(listing.map(|listing| (listing, String::new()))).map(|(_, lines)| lines)
 }
 
 #[inline]
@@ -51,19 +43,14 @@ pub fn is_on() -> bool {
 #[cold]
 pub fn list(device: Device, call: Invocation) -> Result<()> {
     DRY_RUN.with_borrow_mut(|run| {
-        let (Some(run), problem) = (run, call.problem()) else { return Ok(()) };
-        let line = match run.listing {
+        let (Some((listing, lines)), problem) = (run, call.problem()) else { return Ok(()) };
+        let line = match listing {
             Listing::Tunable => problem
                 .is_tunable()
                 .then(|| json!(RecordedShape::new(device.into(), problem, Sizes::Fixed))),
-            Listing::Uncompiled => {
-                device.registry_for(call)?.forecast(problem).and_then(|mut it| {
-                    it.kernels.retain(|&kernel| run.listed_kernels.insert(kernel));
-                    (!it.kernels.is_empty()).then(|| json!(it))
-                })
-            }
+            Listing::Uncompiled => device.registry_for(call)?.forecast(problem).map(|it| json!(it)),
         };
-        run.lines.extend(line.map(|line| format!("{line}\n")));
+        lines.extend(line.map(|line| format!("{line}\n")));
         Ok(())
     })
 }
@@ -72,28 +59,21 @@ pub fn list(device: Device, call: Invocation) -> Result<()> {
 pub fn compile_candidate(line: &str, candidate: usize, gpu: &Gpu) -> Result<()> {
     let RecordedShape { problem, sizes, .. } = RecordedShape::parse(line)?;
     let configs = families::candidates(&problem, sizes, gpu);
-    let Some(config) = configs.get(candidate) else { return Ok(()) };
-    compile(families::program(&problem, config, sizes, gpu)?, gpu).map(drop)
+    configs.get(candidate).map_or(Ok(()), |config| compile(&problem, config, sizes, gpu).map(drop))
 }
 
 /// The same for the kernels that a forecast's call will ask for. Its errors are left to that call.
 pub fn compile_forecast(line: &str, gpu: &Gpu) -> Result<()> {
-    let Forecast::<Config> { problem, sizes, configs, kernels } = serde_json::from_str(line)
+    let Forecast::<Config> { problem, sizes, configs } = serde_json::from_str(line)
         .map_err(|error| Error::Request(format!("not an uncompiled call: {error}")))?;
-    for (rank, config) in configs.iter().enumerate() {
-        let Ok(mut program) = families::program(&problem, config, sizes, gpu) else { continue };
-        program.launches.retain(|it| rank > 0 || kernels.contains(&it.kernel.fingerprint()));
-        if matches!(compile(program, gpu), Ok(true)) {
-            break;
-        }
-    }
+    configs.iter().find(|config| matches!(compile(&problem, config, sizes, gpu), Ok(true)));
     Ok(())
 }
 
 /// Says whether the code is sound.
-fn compile(program: Program, gpu: &Gpu) -> Result<bool> {
+fn compile(problem: &Problem, config: &Config, sizes: Sizes, gpu: &Gpu) -> Result<bool> {
     let mut is_sound = true;
-    for launch in program.launches {
+    for launch in families::program(problem, config, sizes, gpu)?.launches {
         let compiled = Compiler::get()?.fetch(&launch.kernel, gpu, &Store::shared())?;
         is_sound &= !compiled.flaw().is_some_and(|flaw| flaw.is_grave);
     }

@@ -51,8 +51,6 @@ pub struct Forecast<Config> {
     pub problem: Problem,
     pub sizes: Sizes,
     pub configs: Vec<Config>,
-    /// The fingerprints of those of the first one's kernels that are to be compiled for this call.
-    pub kernels: Vec<u64>,
 }
 
 /// A registry of any back end.
@@ -384,10 +382,9 @@ impl<B: Backend + 'static> AnyRegistry for Registry<B> {
             return None;
         }
         let (sizes, configs) = self.foresee(problem);
-        let kernels = self.backend.missing_kernels(problem, configs.first()?, sizes);
-        (!kernels.is_empty()).then(|| {
+        self.backend.must_compile(problem, configs.first()?, sizes).then(|| {
             let configs = configs.iter().take(1 + SPARE_GUESSES).map(|config| json!(config));
-            Forecast { problem: *problem, sizes, configs: configs.collect(), kernels }
+            Forecast { problem: *problem, sizes, configs: configs.collect() }
         })
     }
 

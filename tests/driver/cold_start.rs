@@ -86,8 +86,7 @@ fn a_dry_run_lists_just_what_its_calls_would_compile() {
     let compiles = || control(json!({"command": "info"}))["compiles"].take();
 
     let (launches, before, lines) = (stream.counts().launches, compiles(), dry_run());
-    // Three sizes are compiled in, and the other three share their kernels.
-    assert_eq!(lines.lines().count(), problems.len() - 2);
+    assert_eq!(lines.lines().count(), problems.len());
     assert_eq!((stream.counts().launches, compiles()), (launches, before));
     let hardware = control(json!({"command": "hardware", "ordinal": 0}));
     for line in lines.lines() {
