@@ -324,7 +324,8 @@ void perform_boxed(Frame& frame, bool differentiates, Stack& stack) {
     return perform(frame, entry.index, differentiates, {values.data(), values.size()});
   });
   torch::jit::drop(stack, frame.arguments.size());
-  if (frame.op->schema().returns().at(0).type()->kind() == c10::TypeKind::ListType) {
+  const auto& returns = frame.op->schema().returns();
+  if (!returns.empty() && returns[0].type()->kind() == c10::TypeKind::ListType) {
     c10::List<Tensor> list;
     list.reserve(results.size());
     for (const size_t result : results) list.push_back(take(result));

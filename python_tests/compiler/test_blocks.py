@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch._inductor.utils import run_and_get_code
 from torchvision.models.resnet import Bottleneck
 from torchvision.ops import SqueezeExcitation
 
@@ -200,11 +201,19 @@ def test_a_narrowing_shortcut_runs_first(device, writes):
 
 
 @torch.no_grad()
-@pytest.mark.parametrize(("last_width", "passes"), [(8, 0), (64, 1)])
-def test_inductor_writes_over_the_largest_tensor(device, monkeypatch, last_width, passes):
-    monkeypatch.setattr("naiad.compiler._fusion._LARGE_BYTES", 0)
-    model = nn.Sequential(conv(16, 32), nn.GroupNorm(4, 32), nn.SiLU(), conv(32, last_width))
-    assert check(randomise(model).to(device), images(device)).calls()["_pointwise"] == passes
+@pytest.mark.parametrize(("is_read_again", "in_place"), [(False, 1), (True, 0)])
+def test_a_pass_writes_over_an_operand_that_is_dead(device, is_read_again, in_place):
+    def block(layers, x):
+        z = layers.first(x)
+        y = layers.second(F.silu(layers.norm(z)))
+        return layers.third(z * y) if is_read_again else y
+
+    layers = {"first": conv(), "norm": nn.GroupNorm(4, 16), "second": conv(), "third": conv()}
+    model = randomise(Formula(block, **layers)).to(device)
+    graphs, codes = run_and_get_code(check, model, images(device), generate_code=True)
+    assert graphs.calls()["_pointwise"] == 1
+    assert codes[0].count("= torch.ops.triton._pointwise.") == 1 - in_place
+    assert codes[0].count("torch.ops.triton._pointwise_.default(") == in_place
 
 
 @torch.no_grad()
@@ -245,15 +254,16 @@ def test_max_pooling_breaks_ties_as_eager_does(device):
     assert not [name for name in check(model, [x]).calls() if "max_pool" in name]
 
 
-def test_max_pooling_keeps_nan(device):
+@pytest.mark.parametrize("activation", [torch.neg, torch.relu], ids=lambda it: it.__name__)
+def test_max_pooling_keeps_nan_and_indices(device, activation):
     def pooled(x):
-        return F.max_pool2d(x + 1, 3, 2, 1)
+        return F.max_pool2d(activation(x - 1), 3, 2, 1, return_indices=True)
 
     x = images(device)[0].contiguous(memory_format=torch.channels_last)
     x[x > 2.2] = torch.nan
     with recorded(generate_code=True) as graphs:
         result = torch.compile(pooled, backend="naiad")(x)
-    assert not [name for name in graphs.calls() if "max_pool" in name]
+    assert not graphs.calls()["_low_memory_max_pool_with_offsets"]
     torch.testing.assert_close(result, pooled(x), equal_nan=True)
 
 

@@ -76,6 +76,22 @@ def test_pointwise_on_any_strides(shape: tuple[int, ...], layout: Layout, device
         assert layout(results[0]).data_ptr() == results[0].data_ptr()
 
 
+@pytest.mark.parametrize("layout", [contiguous, channels_last], ids=lambda it: it.__name__)
+@pytest.mark.parametrize("math", ["bfloat16", "float32"])
+def test_pointwise_in_place(layout: Layout, math: str, device: str) -> None:
+    target = Target(device, math)
+    steps = "x = value; r = load; i = load_image; y = mul x i; y = add y r; y = mul y x; return y"
+    x, residual = (layout(target.randn(3, 24, 33, 35)) for _ in range(2))
+    scales = target.randn(3, 24, 1, 1)
+    for _ in range(2):
+        expected = (x.double() * scales + residual) * x
+        assert ops._pointwise_(x, 1, steps, [residual, scales]) is None
+        assert_accurate(x, expected, target.limit)
+    with pytest.raises(RuntimeError, match="tensors: expected memory apart from that of x"):
+        ops._pointwise_(x, 1, steps, [x, scales])
+    assert_accurate(x, expected, target.limit)
+
+
 @pytest.mark.parametrize(("shape", "images"), [((24,), 1), ((3, 2, 5, 24), 3), ((3, 0, 24), 3)])
 def test_pointwise_with_channels_in_the_last_dimension(
     shape: tuple[int, ...], images: int, device: str
@@ -179,6 +195,8 @@ def normalise(*arguments: Any) -> None:
         (lambda: ops._pointwise(X, 1, SCALED, [X.long()]), "tensors: expected float16"),
         (lambda: ops._pointwise(X, 1, SCALED, [X.to("meta")]), "expected the device of like"),
         (lambda: ops._pointwise(X, 1, "x = load; return x", [X[0]]), "the shape of the result"),
+        (lambda: ops._pointwise_(X[:, ::2], 1, PLAIN, []), "x: expected a dense tensor"),
+        (lambda: ops._pointwise_(X, 1, "x = value; sum x; return x", []), "store or sum"),
         (lambda: ops._pointwise(X, 1, "x = up; return x", []), "steps with no `up`"),
         (lambda: ops._pointwise(X, 1, SCALED, [X.clone().requires_grad_()]), "no derivatives"),
         (lambda: convolve("x = value; return x; sum x", []), "`rounded` before sums"),

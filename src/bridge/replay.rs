@@ -148,7 +148,9 @@ impl KernelCall {
     fn replay_of(&self, journal: Journal, results: &[Option<Tensor>]) -> Option<Replay> {
         let Journal { allocations, runs, has_dispatched: false } = journal else { return None };
         let allocated = allocations.iter().map(|(address, _)| *address);
-        if runs.is_empty() || !results.iter().flatten().map(|it| it.data).eq(allocated.clone()) {
+        // A call that allocates nothing writes to an argument, and must look for overlaps each time.
+        let is_pure = !runs.is_empty() && !allocations.is_empty();
+        if !is_pure || !results.iter().flatten().map(|it| it.data).eq(allocated.clone()) {
             return None;
         }
         let addresses = Vec::from_iter(self.memory.iter().map(|it| it.0).chain(allocated));

@@ -57,7 +57,8 @@ impl Operator {
     /// The names of its arguments.
     pub fn arguments(&self) -> &[&'static str] {
         self.arguments.get_or_init(|| {
-            let declarations = self.schema.split(['(', ')']).nth(1).unwrap_or_default();
+            let head = self.schema.split(" ->").next().unwrap_or_default();
+            let declarations = head[self.name().len()..].trim_matches(['(', ')']);
             let without_defaults = declarations.split(',').filter_map(|it| it.split('=').next());
             without_defaults.filter_map(|it| it.split_whitespace().last()).collect()
         })

@@ -2,24 +2,34 @@
 
 use super::argument::{Argument, Named, refusal};
 use super::framework::{Framework, Tensors};
-use super::operator::{Operation, Operator};
+use super::operator::{Operation, Operator, OperatorCall};
 use super::steps::{BoundSteps, Domain};
 use super::submission::{Submission, numerics};
 use crate::Result;
-use crate::problem::{DenseShape, Extent, Operand, PointwiseProblem, Problem};
+use crate::problem::{DenseShape, Extent, Fusion, Operand, PointwiseProblem, Problem};
 
-pub static OPERATORS: [Operator; 1] = [Operator::new(
-    "_pointwise(Tensor like, int channel_dim, str steps, Tensor[] tensors) -> Tensor[]",
-    |call| {
-        let [like, channel_dim, steps, tensors] = call.arguments();
-        let steps = BoundSteps::of_arguments([steps, tensors], |fusion| {
-            fusion.is_gated().then_some("steps with no `up`")
-        })?;
-        let like = like.tensor()?;
-        call.perform(FusedPointwise { like, domain: domain_of(like, channel_dim)?, steps })
-    },
-)
-.without_autocast()];
+pub static OPERATORS: [Operator; 2] = [
+    Operator::new(
+        "_pointwise(Tensor like, int channel_dim, str steps, Tensor[] tensors) -> Tensor[]",
+        |call| {
+            let flaw = |fusion: &Fusion| fusion.is_gated().then_some("steps with no `up`");
+            call.perform(FusedPointwise::of(call, flaw)?)
+        },
+    )
+    .without_autocast(),
+    Operator::new(
+        "_pointwise_(Tensor(a!) x, int channel_dim, str steps, Tensor[] tensors) -> ()",
+        |call| {
+            let flaw = |it: &Fusion| {
+                let maps_value = it.reads_value() && it.returned().is_some() && !it.is_gated();
+                let suits = maps_value && !it.tensors().iter().any(|tensor| tensor.is_written);
+                (!suits).then_some("steps with a value and a return, and no `up`, store or sum")
+            };
+            call.perform(InPlace(FusedPointwise::of(call, flaw)?))
+        },
+    )
+    .without_autocast(),
+];
 
 fn domain_of(like: Named, channel_dim: Argument) -> Result<Domain> {
     let dtype = like.check_type()?;
@@ -46,15 +56,42 @@ pub struct FusedPointwise<'a> {
     pub steps: BoundSteps<'a>,
 }
 
+impl<'a> FusedPointwise<'a> {
+    fn of(call: &OperatorCall<'a>, flaw: fn(&Fusion) -> Option<&'static str>) -> Result<Self> {
+        let [like, channel_dim, steps, tensors] = call.arguments();
+        let steps = BoundSteps::of_arguments([steps, tensors], flaw)?;
+        let like = like.tensor()?;
+        Ok(Self { like, domain: domain_of(like, channel_dim)?, steps })
+    }
+
+    /// Gives a submission if there is anything to compute.
+    fn check<'f>(&self, framework: &'f dyn Framework) -> Result<Option<Submission<'f>>> {
+        if !framework.is_symbolic() {
+            self.like.check_extent()?;
+        }
+        self.steps.check(framework, &self.domain, self.like)?;
+        Ok(Submission::on_device_of(&self.like, framework).filter(|_| !self.domain.is_empty()))
+    }
+
+    /// `submission` has the value and what the steps return.
+    fn run(&self, mut submission: Submission, results: &Tensors, in_place: bool) -> Result<()> {
+        let (Self { domain, steps, .. }, framework) = (self, submission.framework);
+        let fusion = steps.bind(&mut submission, Operand::Epilogue, domain, results)?;
+        let mut shape = domain.dense_shape();
+        if shape.channels_last && !fusion.has_extent(Extent::Image) {
+            // A kernel divides one long run more evenly than many short ones.
+            shape = DenseShape { images: 1, pixels: shape.images * shape.pixels, ..shape };
+        }
+        let numerics = numerics(domain.dtype, false, framework.precision()?.deterministic);
+        submission.run(&Problem::Pointwise(PointwiseProblem { numerics, shape, fusion, in_place }))
+    }
+}
+
 impl Operation for FusedPointwise<'_> {
     fn compute(self, framework: &dyn Framework) -> Result<Tensors> {
-        let Self { like, domain, steps } = self;
-        if !framework.is_symbolic() {
-            like.check_extent()?;
-        }
-        steps.check(framework, &domain, like)?;
-        let results = steps.allocate(framework, &domain)?;
-        let submission = Submission::on_device_of(&like, framework).filter(|_| !domain.is_empty());
+        let Self { like, ref domain, ref steps } = self;
+        let submission = self.check(framework)?;
+        let results = steps.allocate(framework, domain)?;
         let Some(mut submission) = submission else { return Ok(results) };
 
         if steps.fusion.reads_value() {
@@ -63,14 +100,30 @@ impl Operation for FusedPointwise<'_> {
         if let (Some(_), Some(result)) = (steps.fusion.returned(), &results[0]) {
             submission.pass(Operand::Output, result);
         }
-        let fusion = steps.bind(&mut submission, Operand::Epilogue, &domain, &results)?;
-        let mut shape = domain.dense_shape();
-        if shape.channels_last && !fusion.has_extent(Extent::Image) {
-            // A kernel divides one long run more evenly than many short ones.
-            shape = DenseShape { images: 1, pixels: shape.images * shape.pixels, ..shape };
-        }
-        let numerics = numerics(domain.dtype, false, framework.precision()?.deterministic);
-        submission.run(&Problem::Pointwise(PointwiseProblem { numerics, shape, fusion }))?;
+        self.run(submission, &results, false)?;
         Ok(results)
+    }
+}
+
+/// What the steps return replaces their value.
+struct InPlace<'a>(FusedPointwise<'a>);
+
+impl Operation for InPlace<'_> {
+    fn compute(self, framework: &dyn Framework) -> Result<Tensors> {
+        let FusedPointwise { like: x, ref domain, ref steps } = self.0;
+        let none = Tensors::new();
+        let Some(mut submission) = self.0.check(framework)? else { return Ok(none) };
+        if domain.gap_of(&x) != Some(0) {
+            let layout = format_args!("strides {:?}, aligned to {}", &x.strides[..], x.alignment());
+            return Err(refusal(x.name, "a dense tensor that is aligned to 16 bytes", layout));
+        }
+        let overlaps =
+            |it: &&Named| it.data < x.data + x.span_bytes() && x.data < it.data + it.span_bytes();
+        if let Some(load) = steps.loads.iter().find(overlaps) {
+            return Err(refusal(load.name, "memory apart from that of x", "an overlap"));
+        }
+        submission.pass(Operand::Output, &x);
+        self.0.run(submission, &none, true)?;
+        Ok(none)
     }
 }

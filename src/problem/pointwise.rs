@@ -52,8 +52,8 @@ impl DenseShape {
 /// Runs steps for each element of a shape: normalisation, its statistics, or the backward pass
 /// through a bias, an activation and a gate.
 ///
-/// The value, if the steps read one, is in [`Operand::Input`]. What they return, if anything, goes
-/// to [`Operand::Output`]. Their own tensors are those of [`Operand::Epilogue`].
+/// What they return, if anything, goes to [`Operand::Output`]. Their own tensors are those of
+/// [`Operand::Epilogue`].
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct PointwiseProblem {
     /// The type of the value and the result. The sums' order is always fixed.
@@ -62,13 +62,21 @@ pub struct PointwiseProblem {
     pub shape: DenseShape,
     /// They have no [`Step::Up`](super::Step::Up).
     pub fusion: Fusion,
+    /// Whether the result replaces the value.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub in_place: bool,
 }
 
 impl PointwiseProblem {
+    /// Where the value is, if the steps read one.
+    pub fn value(&self) -> Operand {
+        if self.in_place { Operand::Output } else { Operand::Input }
+    }
+
     /// The elements of the value or the result; 0 for one that is absent.
     pub fn span(&self, operand: Operand) -> usize {
         match operand {
-            Operand::Input if self.fusion.reads_value() => self.shape.elements(),
+            _ if operand == self.value() && self.fusion.reads_value() => self.shape.elements(),
             Operand::Output if self.fusion.returned().is_some() => self.shape.elements(),
             _ => 0,
         }

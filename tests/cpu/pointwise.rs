@@ -13,7 +13,7 @@ use crate::{any_numerics, numerics, seeded};
 const STATISTICS: &str = "x = value; sum x float64; sum x x float64; sum_image x; return x";
 
 fn case(problem: PointwiseProblem, adjust: impl FnOnce(&mut Case)) -> Case {
-    let PointwiseProblem { numerics, shape, fusion } = problem;
+    let PointwiseProblem { numerics, shape, fusion, .. } = problem;
     let mut case = Case::new(Problem::Pointwise(problem));
     adjust(&mut case);
     let dense = || (0..shape.elements()).collect();
@@ -26,7 +26,8 @@ fn case(problem: PointwiseProblem, adjust: impl FnOnce(&mut Case)) -> Case {
 }
 
 fn single(shape: DenseShape, steps: &str) -> PointwiseProblem {
-    PointwiseProblem { numerics: numerics(DType::Float32), shape, fusion: steps.parse().unwrap() }
+    let fusion = steps.parse().unwrap();
+    PointwiseProblem { numerics: numerics(DType::Float32), shape, fusion, in_place: false }
 }
 
 /// Applies a function to the value and to two loaded tensors, as far as it takes them.
@@ -58,7 +59,7 @@ proptest! {
 
     #[test]
     fn matches_float64(numerics in any_numerics(), shape in any_shape(), fusion in any_fusion(Role::Pointwise)) {
-        case(PointwiseProblem { numerics, shape, fusion }, |_| {}).check(1, &[]);
+        case(PointwiseProblem { numerics, shape, fusion, in_place: false }, |_| {}).check(1, &[]);
     }
 }
 

@@ -187,7 +187,7 @@ impl Words<'_> {
             ["batch", "channels", "pixels"].map(|it| self.number(it, 1));
         let channels_last = self.one_of([("nchw", false), ("nhwc", true)]).unwrap_or(true);
         let shape = DenseShape { images, channels, pixels, channels_last };
-        PointwiseProblem { numerics, shape, fusion: self.epilogue(false) }
+        PointwiseProblem { numerics, shape, fusion: self.epilogue(false), in_place: false }
     }
 
     /// Reads a list with commas. Orders: channels `first` or `last`, or `transposed` (CRSK).

@@ -2,14 +2,13 @@
 
 import functools
 import itertools
-import math
 import operator
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import torch
 from torch import fx
-from torch.fx.experimental.symbolic_shapes import size_hint, statically_known_true
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from naiad.compiler import _log
 from naiad.compiler._formulas import Term, is_elementwise, is_sum
@@ -23,7 +22,6 @@ from naiad.compiler._graph import (
     is_dense_in,
     is_needed_in_memory,
     is_same_view,
-    is_tensor,
     lie_alike,
     long_dims,
     mutates,
@@ -50,8 +48,6 @@ aten, triton = torch.ops.aten, torch.ops.triton
 _PRODUCTS = (triton.conv.default, triton.conv_input_grad.default, triton.linear.default)
 _MAX_PARTNERS = 2
 _FEW_ROWS = 8
-# A smaller tensor's copy is not worth a slower kernel.
-_LARGE_BYTES = 1 << 24
 
 
 @dataclass
@@ -63,10 +59,6 @@ class _Plan:
     steps: Steps
     # The nodes that each of the call's results replaces, in order.
     results: list[list[fx.Node]]
-
-
-def _bytes(node: fx.Node) -> int:
-    return size_hint(fake(node).numel(), fallback=0) * fake(node).dtype.itemsize
 
 
 def _is_output(node: fx.Node) -> bool:
@@ -167,10 +159,6 @@ class _Fuser:
         self.by_row = summed_by_row(graph)
         self.sums: set[fx.Node] = set()
         self.prologues: dict[fx.Node, str] = {}
-        # In training the saved tensors set the peak.
-        is_backward = any(it.meta.get("partitioner_tag") == "is_backward" for it in graph.nodes)
-        sizes = (_bytes(it) for it in graph.nodes if is_tensor(it) and is_needed_in_memory(it))
-        self.largest_bytes = math.inf if is_backward else max([*sizes, _LARGE_BYTES])
 
     def run(self) -> None:
         for node in list(self.graph.nodes):
@@ -262,13 +250,7 @@ class _Fuser:
         plan = _plan(region, min(dense, key=lambda it: fake(it).dtype.itemsize), stored)
         # Inductor is as fast at work that takes no notice of channels.
         has_vectors = any(term.function != "load" for term in plan.steps.operands)
-        return plan if region.sums or (has_vectors and not self._would_set_peak(plan)) else None
-
-    def _would_set_peak(self, plan: _Plan) -> bool:
-        """Whether Inductor would write over one of the largest tensors, and a call copy it."""
-        owner = base(plan.own)
-        is_dying = owner.op != "placeholder" and set(readers(owner)) <= plan.region.members.keys()
-        return is_dying and 2 * _bytes(plan.own) > self.largest_bytes
+        return plan if region.sums or has_vectors else None
 
     def _emit(self, plan: _Plan) -> None:
         region, steps = plan.region, plan.steps

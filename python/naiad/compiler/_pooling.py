@@ -6,8 +6,7 @@ indices. But inputs that are a stride apart have their windows at the same dista
 """
 
 import itertools
-import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -33,6 +32,21 @@ class _Axis:
             -((window - 1 - padding) // stride), (stride - 1 + padding) // stride + 1
         )
 
+    def members(self, count: int, device: torch.device) -> Iterator[tuple[Tensor, Tensor]]:
+        """For each place in `count` windows, the input there and its own place.
+
+        Padding repeats the nearest input. Under a mask, Inductor would load a normalisation's
+        vectors again for each.
+        """
+        starts = torch.arange(count, dtype=torch.int32, device=device) * self.stride - self.padding
+        for place in range(self.window):
+            inputs = starts + place
+            if place < self.padding:
+                inputs = inputs.clamp_min(0)
+            if (count - 1) * self.stride - self.padding + place >= self.size:
+                inputs = inputs.clamp_max(self.size - 1)
+            yield inputs, inputs - starts
+
     def places(self, shift: int, device: torch.device) -> Tensor:
         """For each phase, its place in the window. That is far below 0 if it is not in it."""
         phases = torch.arange(self.stride, dtype=torch.int32, device=device)
@@ -40,22 +54,25 @@ class _Axis:
         return torch.where((places >= 0) & (places < self.window), places, -(1 << 15))
 
 
-def _maxima(x: Tensor, counts: Sequence[int], rows: _Axis, columns: _Axis) -> tuple[Tensor, Tensor]:
+def _maxima(
+    x: Tensor, rectifies: bool, counts: Sequence[int], rows: _Axis, columns: _Axis
+) -> tuple[Tensor, Tensor]:
     """Each window's maximum and its place. As in ATen, the first of equals or the last NaN wins."""
-    spans = [(n - 1) * axis.stride + 1 for n, axis in zip(counts, (rows, columns), strict=True)]
-    pads = [0, 0]
-    for axis, span in zip((columns, rows), reversed(spans), strict=True):
-        pads += [axis.padding, span + axis.window - 1 - axis.size - axis.padding]
-    padded = aten.constant_pad_nd(x.permute(0, 2, 3, 1), pads, -math.inf)
-    first, *others = (
-        padded[:, down : down + spans[0] : rows.stride, right : right + spans[1] : columns.stride]
-        for down, right in itertools.product(range(rows.window), range(columns.window))
+    (first, offsets), *others = (
+        (
+            aten._unsafe_index(x.permute(0, 2, 3, 1), [None, row[:, None], column]),
+            down[:, None, None] * columns.window + right[:, None],
+        )
+        for (row, down), (column, right) in itertools.product(
+            rows.members(counts[0], x.device), columns.members(counts[1], x.device)
+        )
     )
-    best, offsets = first, torch.zeros_like(first, dtype=torch.int8)
-    for place, value in enumerate(others, start=1):
-        is_better = (value > best) | value.isnan()
-        best, offsets = torch.where(is_better, value, best), offsets.masked_fill(is_better, place)
-    return best.permute(0, 3, 1, 2), offsets.permute(0, 3, 1, 2)
+    # No value below 0 can then win, so the others need no `relu`.
+    best = first.relu() if rectifies else first
+    for value, place in others:
+        is_better = (value > best) | (value != value)
+        best, offsets = torch.where(is_better, value, best), torch.where(is_better, place, offsets)
+    return best.permute(0, 3, 1, 2), offsets.to(torch.int8).permute(0, 3, 1, 2)
 
 
 def _gradient(grad: Tensor, offsets: Tensor, rows: _Axis, columns: _Axis) -> Tensor:
@@ -95,7 +112,10 @@ def pool_on_the_way(node: fx.Node) -> bool:
     axes = _axes(fake(node), *fake(pool.args[1:5]))
     if axes is None or not 1 < axes[0].window * axes[1].window <= _MAX_COPIES:
         return False
-    splice(pool, _maxima, node, fake(pool)[0].shape[2:], *axes)
+    is_relu = node.target is aten.relu.default
+    splice(
+        pool, _maxima, source(node) if is_relu else node, is_relu, fake(pool)[0].shape[2:], *axes
+    )
     erase_unused(pool)
     return True
 

@@ -34,8 +34,8 @@ impl FusedStages {
                 let biases = [matmul.has_bias.then_some(Operand::Bias), up_bias];
                 (biases[..matmul.products()].to_vec(), matmul.span(result))
             }
-            Problem::Pointwise(PointwiseProblem { shape, fusion, .. }) => {
-                let routine = Routine::over_tensor(fusion, Operand::Input, &on);
+            Problem::Pointwise(pointwise @ PointwiseProblem { shape, fusion, .. }) => {
+                let routine = Routine::over_tensor(fusion, pointwise.value(), &on);
                 return Self { last: Some(PointwisePass::new(routine, *shape)), ..Self::default() };
             }
         };

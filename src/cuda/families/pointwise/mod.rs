@@ -34,11 +34,12 @@ impl Family for Untiled {
     }
 
     fn program(&self, problem: &Problem, target: Target) -> Result<Program> {
-        let Problem::Pointwise(PointwiseProblem { numerics, shape, ref fusion }) = *problem else {
+        let Problem::Pointwise(pointwise) = problem else {
             return Err(Error::Inapplicable("the family is for another operator"));
         };
+        let PointwiseProblem { numerics, shape, ref fusion, .. } = *pointwise;
         let (value, result) =
-            (Operand::Input.into(), fusion.returned().map(|_| Operand::Output.into()));
+            (pointwise.value().into(), fusion.returned().map(|_| Operand::Output.into()));
         let mut program = Program::default();
         MemoryPass { fusion, numerics, shape, value, result, side: Operand::Epilogue }
             .append(&mut program, target)?;
