@@ -43,10 +43,11 @@ DEVICE void load_lines(const P& p, const Delivery& to, const TensorMap& map, Ind
 }
 
 // Loads BOXES boxes of `box_size` outer indices. If the cluster shares the factor, each block loads
-// every other box, counted from `first_box`.
+// every other box, counted from `first_box`. TMA is slow to fill lines that are out of bounds, so
+// a box past the factor's `end` repeats its first. Its products are never stored.
 template <Form FORM, int BOXES, bool TRANSPOSED, bool SHARED, class P>
-DEVICE void load_factor(const P& p, Delivery to, const TensorMap& map, Index outer, Index depth,
-                        int box_size, int first_box) {
+DEVICE void load_factor(const P& p, Delivery to, const TensorMap& map, Index outer, Index end,
+                        Index depth, int box_size, int first_box) {
   // Images are padded to whole stages. There the other factor runs on into the next, and meets
   // zeros.
   if constexpr (FORM != Form::images && has_form(Form::images))
@@ -54,6 +55,7 @@ DEVICE void load_factor(const P& p, Delivery to, const TensorMap& map, Index out
 #pragma unroll
   for (int box = 0; box < BOXES; ++box, outer += box_size, to.target += box_size * LINE_BYTES) {
     if (SHARED && (first_box + box) % 2 != blockIdx.x % 2) continue;
-    load_lines<FORM, SHARED>(p, to, map, TRANSPOSED ? depth : outer, TRANSPOSED ? outer : depth);
+    const Index own = outer < end ? outer : 0;
+    load_lines<FORM, SHARED>(p, to, map, TRANSPOSED ? depth : own, TRANSPOSED ? own : depth);
   }
 }

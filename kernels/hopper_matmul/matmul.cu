@@ -29,7 +29,8 @@ constexpr int SHARERS = ALTERNATE ? 1 : CONSUMERS;
 constexpr int ROW_BLOCKS = ceil_div(TILE_ROWS, 64) / SHARERS;
 constexpr int TILE_DEPTH = LINE_BYTES / sizeof(Element);
 constexpr int INPUT_BYTES = TILE_ROWS * LINE_BYTES;
-constexpr int WEIGHT_BYTES = TILE_COLUMNS * LINE_BYTES;
+constexpr int WEIGHT_BYTES =
+    (WEIGHT_TRANSPOSED ? WEIGHT_BOXES * TILE_DEPTH : TILE_COLUMNS) * LINE_BYTES;
 constexpr int STAGE_BYTES = INPUT_BYTES + PRODUCTS * WEIGHT_BYTES;
 // A transposed factor comes in square panels, of TILE_DEPTH lines.
 constexpr int PANEL_BYTES = TILE_DEPTH * LINE_BYTES;
@@ -129,11 +130,12 @@ DEVICE void produce(const Params& p) {
         const Delivery to = {stage + INPUT_BYTES + n * WEIGHT_BYTES, ring.full(),
                              p.reads_weight_once != 0};
         load_factor<WEIGHT_FORM, WEIGHT_BOXES, WEIGHT_TRANSPOSED, SHARES_WEIGHT>(
-            p, to, p.maps[WEIGHT_MAP + n], tile.column, depth, p.weight_box, n * WEIGHT_BOXES);
+            p, to, p.maps[WEIGHT_MAP + n], tile.column, p.columns, depth, p.weight_box,
+            n * WEIGHT_BOXES);
       }
       load_factor<INPUT_FORM, INPUT_BOXES, INPUT_TRANSPOSED, SHARES_INPUT>(
-          p, {stage, ring.full(), p.reads_input_at_once != 0}, p.maps[INPUT_MAP], tile.row, depth,
-          p.input_box, 0);
+          p, {stage, ring.full(), p.reads_input_at_once != 0}, p.maps[INPUT_MAP], tile.row, p.rows,
+          depth, p.input_box, 0);
       ring.advance();
     });
   }

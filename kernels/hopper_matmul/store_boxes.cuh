@@ -30,7 +30,9 @@ class BoxStore {
                   ValueOf value_of) {
     const int lane = threadIdx.x % 32;
 #pragma unroll
-    for (int box = 0; box < WIDTH; box += BOX_COLUMNS) {
+    for (int next = 0; next < WIDTH; next += BOX_COLUMNS) {
+      // TMA's boxes are all as wide, so the last one goes back over some of the one before.
+      const int box = STORES_BY_TMA ? smaller(next, WIDTH - BOX_COLUMNS) : next;
       u8* slot = claim_slot();
       const int width = smaller(BOX_COLUMNS, WIDTH - box);
 #pragma unroll

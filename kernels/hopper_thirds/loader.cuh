@@ -74,9 +74,10 @@ class ThirdsLoader {
       depth.at[2] += Index(lane_steps + own_steps) * step_at;
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        const bool real =
-            (run < end) & depth.exists & (!IS_B || product.b_inside(outers_[half], depth));
-        const float* address = outers_[half].data + depth.offset + own_steps * step_offset;
+        const Outer& outer = outers_[half];
+        const bool real = (run < end) & depth.exists &
+                          (IS_B ? product.b_inside(outer, depth) : product.a_inside(outer, depth));
+        const float* address = outer.data + depth.offset + own_steps * step_offset;
         if constexpr (IN_UNITS) {
           runs_[i / 4][half] = real ? load<Run>(address) : Run{};
         } else {

@@ -109,7 +109,8 @@ DEVICE void store_tile(const Params& p, const Product& product, Sums& sums, cons
     for (int e = 0; e < 2; ++e) {
       run.places[e] = product.c_column(column(e));
       run.places[e].offset += product.c_row(row(e));
-      run.places[e].exists &= row(e) < p.rows && column(e) < p.columns;
+      run.places[e].exists &=
+          row(e) < p.rows && column(e) < p.columns && product.c_inside(row(e), column(e));
     }
     run.is_vector = PAIRS_ADJOIN && run.places[1].exists && run.places[0].offset % 2 == 0;
     const auto sum_of = [&](int n, int e) {

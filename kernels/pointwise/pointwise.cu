@@ -6,13 +6,15 @@
 // image's if the steps tell images apart, and otherwise all. A block is `slices` rows by `lanes`
 // runs, and takes `rounds` times UNROLL such sets of rows of one segment.
 //
+// If RAGGED, planes start anywhere. Runs stay aligned, and a plane's ends go element by element.
+//
 // Blocks go through memory backwards. What the kernel before wrote last is still in L2, and so is
 // what the next one reads first.
 //
 // Expects
-//   EpilogueSteps, READS_VALUE, p.value, PLANAR, VECTOR, UNROLL, RESIDENT_BLOCKS
-//   p.channels, p.plane_runs              the latter of one channel of one image, if PLANAR
-//   p.segment_rows, p.lanes, p.slices, p.channel_tiles
+//   EpilogueSteps, READS_VALUE, p.value, PLANAR, RAGGED, VECTOR, UNROLL, RESIDENT_BLOCKS
+//   p.channels, p.pixels, p.plane_runs    the last of one channel of one image, if PLANAR
+//   p.segment_images, p.segment_rows, p.lanes, p.slices, p.channel_tiles
 //   p.parts, p.part_step                  the blocks of a segment and tile, and the rows between
 //                                         them
 //   p.rounds, p.round_step
@@ -41,11 +43,26 @@ struct Block {
     return slice < p.slices && lane * OWNED < channels;
   }
 
-  DEVICE Index offset_of(const Params& p, Index row) const {
-    row += segment * p.segment_rows;
+  DEVICE Place place_of(const Params& p, Index row) const {
+    bool exists = has_work(p) && row < p.segment_rows;
+    row = exists ? row + segment * p.segment_rows : 0;
     const Index run = PLANAR ? take_digit(row, p.plane_runs) : 0;
     const Index line = row * p.channels + first_channel + lane * OWNED;
-    return PLANAR ? (line * Index(p.plane_runs) + run) * VECTOR : line;
+    Index offset = PLANAR ? (line * Index(p.plane_runs) + run) * VECTOR : line;
+    if constexpr (RAGGED) {
+      offset = (ceil_div<Index>(line * p.pixels, VECTOR) + run) * VECTOR;
+      exists &= offset + VECTOR <= (line + 1) * p.pixels;
+    }
+    return {exists ? offset : 0, exists};
+  }
+
+  // Each plane has VECTOR places before its first run, and as many after its last.
+  DEVICE Place loose_place_of(const Params& p, Index index) const {
+    const Index element = take_digit(index, VECTOR), is_tail = take_digit(index, 2);
+    const Index line = (segment * p.segment_images + index) * p.channels + first_channel;
+    const Index edge = (line + is_tail) * p.pixels, offset = edge / VECTOR * VECTOR + element;
+    const bool exists = edge % VECTOR != 0 && (offset < edge) == is_tail;
+    return {exists ? offset : 0, exists};
   }
 };
 
@@ -60,8 +77,7 @@ struct Round {
     for (int i = 0; i < UNROLL; ++i) {
       const Index row =
           block.part * p.part_step + round * p.round_step + i * p.slices + block.slice;
-      const bool exists = block.has_work(p) && row < p.segment_rows;
-      places[i] = {exists ? block.offset_of(p, row) : 0, exists};
+      places[i] = block.place_of(p, row);
       if (READS_VALUE) values[i].fetch(p.value + places[i].offset);
       inputs[i] = Steps::fetch<VECTOR>(p, places[i]);
     }
@@ -85,6 +101,21 @@ DEVICE void share_terms(const Params& p, const Block& block, Steps::Terms (&own)
     const auto run = load<Vector<Sum, OWNED>>(&table[t][block.lane * OWNED]);
 #pragma unroll
     for (int i = 0; i < OWNED; ++i) own[i].at[t] = run.at[i];
+  }
+}
+
+DEVICE void finish_ends(const Params& p, const Block& block, const Steps::Terms& terms,
+                        Steps::Totals& totals) {
+  const Index count = p.segment_images * 2 * VECTOR, step = Index(p.parts) * THREADS;
+#pragma unroll 1
+  for (Index index = block.part * THREADS + threadIdx.x; index < count; index += step) {
+    const Place place = block.loose_place_of(p, index);
+    const Sum value = READS_VALUE ? widen(p.value[place.offset]) : 0;
+    const auto outputs = Steps::evaluate<true, 1>(
+        p, Steps::fetch<1>(p, place), [&](int, int) { return value; },
+        [&](int) -> const auto& { return terms; }, [&](int) -> auto& { return totals; },
+        place.exists);
+    Steps::write<1>(p, place, outputs);
   }
 }
 
@@ -113,6 +144,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
     if (round-- == 0) break;
     loaded.fetch(p, block, round);
   }
+  if (RAGGED) finish_ends(p, block, terms[0], totals[0]);
   write_block_sums<THREADS>(p, totals, p.lanes, p.slices, block.slice,
                             block.segment * Index(p.parts) + block.part,
                             {block.first_channel + block.lane * OWNED, block.has_work(p)});

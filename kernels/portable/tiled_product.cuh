@@ -43,7 +43,7 @@ DEVICE void run_tiled_product(const Params& p) {
       return depth;
     };
     a.fetch([&](int k) { return bounded(k, product.a_depth(first + k)); },
-            [](const Outer&, const Depth&) { return true; });
+            [&](const Outer& outer, const Depth& depth) { return product.a_inside(outer, depth); });
     b.fetch([&](int k) { return bounded(k, product.b_depth(first + k)); },
             [&](const Outer& outer, const Depth& depth) { return product.b_inside(outer, depth); });
   };
@@ -84,11 +84,14 @@ DEVICE void run_tiled_product(const Params& p) {
       const Index row = first_row + warp_row + row_of(i),
                   real_row = smaller<Index>(row, p.rows - 1);
       const Index offset = product.c_row(real_row);
+      run.is_vector = row < p.rows && adjacent && (offset + columns[0].offset) % COLUMN_RUN == 0;
 #pragma unroll
       for (int e = 0; e < COLUMN_RUN; ++e) {
-        run.places[e] = {offset + columns[e].offset, row < p.rows && columns[e].exists};
+        const bool is_inside = product.c_inside(row, column + e);
+        run.places[e] = {offset + columns[e].offset,
+                         row < p.rows && columns[e].exists && is_inside};
+        run.is_vector &= is_inside;
       }
-      run.is_vector = row < p.rows && adjacent && run.places[0].offset % COLUMN_RUN == 0;
       const auto sum_of = [&](int n, int e) {
         const int j = first * PRODUCTS + n * COLUMN_RUN + e;
         return sums[i / 2][j / 2][i % 2 * 2 + j % 2];

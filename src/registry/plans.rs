@@ -90,8 +90,8 @@ pub struct Registry<B: Backend> {
     layers: RecentMap<Problem, Vec<Problem>>,
     /// A search for candidates can take milliseconds, which a bucket's problems need not each spend.
     searches: RecentMap<(Problem, Sizes), Arc<[B::Config]>>,
-    /// The first problem with varying sizes of each bucket, whose best guess serves the others.
-    leaders: RecentMap<Problem, Problem>,
+    /// The first problem of each bucket, whose best guess serves the others.
+    leaders: RecentMap<(Problem, Sizes), Problem>,
     choices: Choices,
     /// Held while tuning, so that threads neither repeat nor disturb each other's measurements.
     tuning: Mutex<()>,
@@ -202,14 +202,15 @@ impl<B: Backend + 'static> Registry<B> {
         }
         let stored = |choice: Choice| Some((choice.sizes, [self.config_of(&choice).ok()?].into()));
         let sizes = self.sizes_for(problem, false);
-        let leader = || if sizes == Sizes::Fixed { *problem } else { self.leader(problem) };
-        self.choices_for(problem).find_map(stored).unwrap_or_else(|| guesses(leader(), sizes))
+        let untuned = || guesses(self.leader(problem, sizes), sizes);
+        self.choices_for(problem).find_map(stored).unwrap_or_else(untuned)
     }
 
     fn untuned(&self, problem: &Problem, sizes: Sizes) -> Result<Entry<B>> {
-        match sizes {
-            Sizes::Fixed => self.guess(problem, sizes, Origin::Heuristic),
-            Sizes::Varying => self.shared_guess(problem),
+        let (leader, origin) = (self.leader(problem, sizes), Origin::Heuristic);
+        match self.first_sound(problem, &self.candidates(&leader, sizes), sizes, origin) {
+            Err(Error::Inapplicable(_)) => self.guess(problem, sizes, origin),
+            entry => entry,
         }
     }
 
@@ -270,17 +271,12 @@ impl<B: Backend + 'static> Registry<B> {
         configs[1..].iter().take(SPARE_GUESSES).flat_map(build).find(is_sound).map_or(first, Ok)
     }
 
-    fn shared_guess(&self, problem: &Problem) -> Result<Entry<B>> {
-        let (sizes, origin) = (Sizes::Varying, Origin::Heuristic);
-        let leader = self.leader(problem);
-        match self.first_sound(problem, &self.candidates(&leader, sizes), sizes, origin) {
-            Err(Error::Inapplicable(_)) => self.guess(problem, sizes, origin),
-            entry => entry,
+    /// A product's guess is already that of a class of rows.
+    fn leader(&self, problem: &Problem, sizes: Sizes) -> Problem {
+        if let (Problem::Matmul(_), Sizes::Fixed) = (problem, sizes) {
+            return *problem;
         }
-    }
-
-    fn leader(&self, problem: &Problem) -> Problem {
-        let bucket = keys::bucket(problem, Sizes::Varying);
+        let bucket = (keys::bucket(problem, sizes), sizes);
         self.leaders.update(bucket, |leader| leader.unwrap_or(*problem))
     }
 

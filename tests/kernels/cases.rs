@@ -27,6 +27,9 @@ const CONVOLUTIONS: &[&str] = &[
     "bf16|tf32 nhwc batch=3 in=72 out=67|80 size=9x7 input=last|shifted bias relu",
     "bf16 nchw|nhwc batch=3 in=72 out=80 size=12x12 bias gelu",
     "tf32 batch=5 in=36 out=70 size=7x7",
+    // Planes that start inside a sector, in tiles that reach into several images or into none.
+    "bf16|tf32 batch=3 in=16 out=72 size=33x35 filter=1|3 pad=0|1 bias relu output=first|shifted",
+    "f16 batch=2 groups=2 in=16 out=70 size=3x21x17 filter=2x1x3 pad=1x0x0 nan",
     // Strided, with pixels that no tap reaches.
     "bf16 nchw|nhwc batch=2 in=32 out=48 size=15x18 filter=3 stride=2 pad=1",
     "tf32 batch=2 in=24 out=40 size=11x13 stride=3",
@@ -52,6 +55,8 @@ const CONVOLUTIONS: &[&str] = &[
     "f32 nchw|nhwc batch=2 in=32 out=64 size=15x16 filter=3 stride=2 pad=1 bias relu",
     "f32 batch=3 groups=2 in=20 out=72 size=7x7 filter=3 pad=1 varying nan multiprocessors=132",
     "f32 nchw|nhwc batch=3 in=6 out=40 size=12x16 filter=3x4 stride=3x4",
+    "f32 nchw|nhwc batch=3 in=3 out=32|43 size=31x29 filter=11x4 stride=4x2 pad=2x1 nan sm=90|80",
+    "f32 batch=2 groups=2 in=5 out=24 size=3x9x11 filter=1x3x5 stride=1x3x2 pad=0x2x0 varying",
     "f32 batch=3 in=72 out=40 size=6x6 weight=transposed input=first|far bias gelu",
     // Few channels in float32, float64, and odd views.
     "f32|f64 batch=2 in=10 out=19 size=9x7 filter=3x2 pad=1 bias silu deterministic",
@@ -136,6 +141,7 @@ const FUSIONS: &[&str] = &[
     "pointwise bf16|f32|f64 batch=3 channels=328 pixels=70 steps=backward|norm_residual|functions",
     "pointwise f16|f32 nchw|nhwc batch=3 channels=5|24 pixels=49|64 steps=excite",
     "pointwise bf16|f32 nchw batch=5 channels=6 pixels=784 steps=backward|only_sums|slopes",
+    "pointwise bf16|f32 nchw batch=3|21 channels=5 pixels=257|1030 steps=backward|excite",
     "pointwise f32 channels=1|2056 pixels=400 steps=statistics multiprocessors=132",
     "pointwise bf16 channels=8 pixels=90000 steps=statistics multiprocessors=132",
 ];

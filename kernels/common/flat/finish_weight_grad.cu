@@ -3,7 +3,7 @@
 // A thread adds the splits of four filters at one element. Threads follow the result's memory.
 //
 // Expects
-//   SLICES, p.splits, p.partials, p.rows, p.columns
+//   p.splits, p.partials, p.rows, p.columns
 //   FILTERS, MERGED, p.groups             of one group, the groups that ran as one, and all
 //   FILTERS_FASTEST, CHANNELS_FASTEST, p.result, p.stride
 #include "common/flat/filter_rows.cuh"
@@ -48,7 +48,7 @@ DEVICE Index row_of(const FilterPlace& place) {
 
 extern "C" __global__ void __launch_bounds__(THREADS)
     KERNEL_NAME(const __grid_constant__ Params p) {
-  const FilterPlace place = place_of(Index(blockIdx.x) * LANES + threadIdx.x % LANES);
+  const FilterPlace place = place_of(Index(blockIdx.x) * p.lanes + own_lane(p));
   const bool exists = place.group < p.groups && place.filter < FILTERS;
   const Index column =
       place.group / MERGED * p.columns + place.group % MERGED * FILTERS + place.filter;
@@ -58,8 +58,8 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   release_next_grid();
 
   const auto totals =
-      add_parts<float, 4>(first, p.groups / MERGED * p.columns * p.rows, exists ? p.splits : 0);
-  if (!exists || threadIdx.x >= LANES) return;
+      add_parts<float, 4>(p, first, p.groups / MERGED * p.columns * p.rows, exists ? p.splits : 0);
+  if (!exists || threadIdx.x >= p.lanes) return;
   Index offset = (place.group * FILTERS + place.filter) * p.stride(0) + place.channel * p.stride(1);
 #pragma unroll
   for (int axis = 0; axis < 3; ++axis) offset += place.at[axis] * p.stride(2 + axis);

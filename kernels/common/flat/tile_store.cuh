@@ -21,6 +21,7 @@
 #pragma once
 
 #include "common/flat/gather.cuh"
+#include "common/flat/plane_store.cuh"
 #include "common/flat/scatter.cuh"
 
 using Source = Params::Source;
@@ -29,7 +30,7 @@ using Target = Params::Target;
 using Stored = Choose<SPLIT || (FINISHES_RUNS && !Epilogue::ROUNDS_FIRST), float, Element>;
 
 constexpr int TILE_ROWS = (SHARING == Sharing::rows ? 2 : 1) * ROW_BLOCKS * 64;
-constexpr int TILE_PIXELS = (SHARING == Sharing::pixels ? 2 : 1) * WIDTH;
+constexpr int TILE_PIXELS = (SHARING == Sharing::pixels ? 2 : 1) * (WIDTH - OVERLAP);
 constexpr int TAP_GROUPS = Params::taps(0) * Params::taps(1) * Params::taps(2) / STAGE_TAPS;
 
 using Sums = float[ROW_BLOCKS][WIDTH / 2];
@@ -117,7 +118,7 @@ struct Job {
 };
 
 // A consumer's part of each tile, after its mainloop.
-template <bool BY_RUNS>
+template <bool BY_RUNS, bool BY_PLANES = (OVERLAP > 0)>
 class TileStore {
   using Out = Scatter<Target, Stored>;
 
@@ -126,8 +127,9 @@ class TileStore {
 
   DEVICE TileStore(const Params& p, u8* staging, int consumer)
       : row(SHARING == Sharing::rows ? consumer * ROW_BLOCKS * 64 : 0),
-        pixel(SHARING == Sharing::pixels ? consumer * WIDTH : 0),
+        pixel(SHARING == Sharing::pixels ? consumer * (WIDTH - OVERLAP) : 0),
         p_(p),
+        staging_(staging),
         out_(staging, consumer) {}
 
   // Before the mainloop, so that the waits hide behind its first loads.
@@ -163,16 +165,20 @@ class TileStore {
       const auto biased = [&](int i) {
         return HAS_BIAS && !SPLIT ? sums[block][i] + biases[i / 2 % HALVES] : sums[block][i];
       };
+      const auto finished = [&](int i) {
+        const auto value_of = [&](int, int) { return biased(i); };
+        const auto terms_of = [&](int) { return terms[i / 2 % HALVES]; };
+        return SPLIT ? biased(i) : Epilogue::evaluate<1>(p_, {}, value_of, terms_of).at[0][0];
+      };
       if constexpr (BY_RUNS) {
         out_.template finish<WIDTH>(p_, p_.target, rows, first_pixel,
                                     (job.image + 1) * p_.image_period, channels_[block], biased);
+      } else if constexpr (BY_PLANES) {
+        PlaneStore<Target, WIDTH>(p_, p_.target, staging_, rows.group, rows.first_row)
+            .put(first_pixel, finished);
       } else {
         void* tensor = SPLIT ? (void*)(p_.partials + job.split * p_.elements) : p_.result;
-        out_.template put<WIDTH>(p_, p_.target, (Stored*)tensor, rows, first_pixel, [&](int i) {
-          const auto value_of = [&](int, int) { return biased(i); };
-          const auto terms_of = [&](int) { return terms[i / 2 % HALVES]; };
-          return SPLIT ? biased(i) : Epilogue::evaluate<1>(p_, {}, value_of, terms_of).at[0][0];
-        });
+        out_.template put<WIDTH>(p_, p_.target, (Stored*)tensor, rows, first_pixel, finished);
       }
     });
   }
@@ -214,6 +220,7 @@ class TileStore {
   }
 
   const Params& p_;
+  u8* const staging_;
   const Out out_;
   WarpChannels channels_[ROW_BLOCKS];
   Index image_ = 0;

@@ -4,13 +4,15 @@
 //   Forward     K         B O P Q           C T R S                 groups
 //   WeightGrad  K         C T R S           B O P Q                 groups
 //   InputGrad   C         a phase's pixels  K by that phase's taps  groups by phases
+//   FoldedGrad  C phases  a phase's pixels  K by a phase's taps     groups
 //   PatchGrad   C T R S   B O P Q           K                       groups
 //
 // A phase is the input pixels with one remainder modulo the stride, which the same taps reach.
+// `FoldedGrad` is for so few channels that a tile needs all their phases to fill its rows.
 // `PatchGrad` is the data gradient of windows that tile the input, so no two overlap.
 //
 // Expects
-//   FORM_OF_PRODUCT                       one of the four
+//   FORM_OF_PRODUCT                       one of the five
 //   p.input, p.weight, p.output, p.input_stride, p.weight_stride, p.output_stride
 //   p.in_channels, p.out_channels         of one group
 //   p.input_size, p.output_size, p.filter, p.stride, p.padding, p.dilation
@@ -56,9 +58,7 @@ DEVICE Tap tap_of(const Params& p, Index index) {
    (at)[1] * p.strides(3) + (at)[2] * p.strides(4))
 
 // What the passes over windows of the input share.
-struct InputWindows {
-  static constexpr int GAP_DEPTH = 1;
-
+struct InputWindows : ProductDefaults {
   const Params& p;
   const Index group;
 
@@ -113,7 +113,7 @@ struct InputWindows {
 };
 
 struct Forward : InputWindows {
-  DEVICE Forward(const Params& p, Index group) : InputWindows{p, group} {}
+  DEVICE Forward(const Params& p, Index group) : InputWindows{{}, p, group} {}
 
   DEVICE Outer a_outer(Index k) const { return {p.weight + out_channel(k) * p.weight_stride(0)}; }
   DEVICE Depth a_depth(Index tap) const { return {in_filter(tap), {}, true}; }
@@ -124,7 +124,7 @@ struct Forward : InputWindows {
 };
 
 struct WeightGrad : InputWindows {
-  DEVICE WeightGrad(const Params& p, Index group) : InputWindows{p, group} {}
+  DEVICE WeightGrad(const Params& p, Index group) : InputWindows{{}, p, group} {}
 
   DEVICE Outer a_outer(Index k) const { return {p.output + out_channel(k) * p.output_stride(1)}; }
   DEVICE Depth a_depth(Index pixel) const { return {in_output(pixel), {}, true}; }
@@ -135,7 +135,7 @@ struct WeightGrad : InputWindows {
 };
 
 struct PatchGrad : InputWindows {
-  DEVICE PatchGrad(const Params& p, Index group) : InputWindows{p, group} {}
+  DEVICE PatchGrad(const Params& p, Index group) : InputWindows{{}, p, group} {}
 
   DEVICE Outer a_outer(Index tap) const { return {p.weight + in_filter(tap)}; }
   DEVICE Depth a_depth(Index k) const { return {out_channel(k) * p.weight_stride(0), {}, true}; }
@@ -150,7 +150,7 @@ struct PatchGrad : InputWindows {
 
 // Along each axis, tap `j` of a phase is the filter's `first_tap + j * tap_step`, and for the
 // phase's pixel `i` it reads output `i + first_output - j * output_step`.
-struct InputGrad {
+struct InputGrad : ProductDefaults {
   // Some phases have fewer taps than the others.
   static constexpr Index GAP_DEPTH =
       Params::stride(0) * Params::stride(1) * Params::stride(2) > 1 ? Params::channel_run : 1;
@@ -232,6 +232,102 @@ struct InputGrad {
   }
 
   DEVICE Index channel(Index c, Index) const { return group * p.in_channels + c; }
+};
+
+// Along each axis, phase `f` of pixel `i` is input `i * stride + f - padding`. Its tap `j` is the
+// filter's `f + j * stride`, and reads output `i - j`. There is no dilation.
+struct FoldedGrad : ProductDefaults {
+  const Params& p;
+  const Index group;
+
+  DEVICE FoldedGrad(const Params& p, Index group) : p(p), group(group) {}
+
+  DEVICE Tap phase_of(Index row) const {
+    Tap phase;
+#pragma unroll
+    for (int axis = 2; axis >= 0; --axis) phase.at[axis] = take_digit(row, p.stride(axis));
+    phase.channel = row;
+    return phase;
+  }
+
+  DEVICE Outer a_outer(Index row) const {
+    const Tap phase = phase_of(row);
+    return {p.weight + OFFSET(weight_stride, group * p.out_channels, phase.channel, phase.at),
+            {phase.at[0], phase.at[1], phase.at[2]}};
+  }
+
+  DEVICE Depth a_depth(Index index) const {
+    const Tap tap = tap_of(p, index);
+    Depth step = {0, {}, true};
+#pragma unroll
+    for (int axis = 0; axis < 3; ++axis) step.at[axis] = tap.at[axis] * p.stride(axis);
+    step.offset = OFFSET(weight_stride, tap.channel, 0, step.at);
+    return step;
+  }
+
+  DEVICE bool a_inside(const Outer& outer, const Depth& depth) const {
+    bool inside = true;
+#pragma unroll
+    for (int axis = 0; axis < 3; ++axis) inside &= outer.at[axis] + depth.at[axis] < p.filter(axis);
+    return inside;
+  }
+
+  DEVICE Outer b_outer(Index index, int) const {
+    const Pixel pixel = pixel_of(p, index);
+    return {p.output + OFFSET(output_stride, pixel.image, group * p.out_channels, pixel.at),
+            {pixel.at[0], pixel.at[1], pixel.at[2]}};
+  }
+
+  DEVICE Depth b_depth(Index index) const {
+    const Tap tap = tap_of(p, index);
+    Depth step = {0, {-tap.at[0], -tap.at[1], -tap.at[2]}, true};
+    step.offset = OFFSET(output_stride, 0, tap.channel, step.at);
+    return step;
+  }
+
+  static DEVICE constexpr bool can_leave(int axis) {
+    return InputGrad::can_leave(axis) || Params::padding(axis) > 0;
+  }
+
+  DEVICE bool b_inside(const Outer& outer, const Depth& depth) const {
+    bool inside = true;
+#pragma unroll
+    for (int axis = 0; axis < 3; ++axis) {
+      if (can_leave(axis)) inside &= within(outer.at[axis] + depth.at[axis], p.output_size(axis));
+    }
+    return inside;
+  }
+
+  DEVICE Pixel corner_of(Index column) const {
+    Pixel pixel = pixel_of(p, column);
+#pragma unroll
+    for (int axis = 0; axis < 3; ++axis) {
+      pixel.at[axis] = pixel.at[axis] * p.stride(axis) - p.padding(axis);
+    }
+    return pixel;
+  }
+
+  DEVICE Index c_row(Index row) const {
+    return OFFSET(input_stride, 0, channel(row, 0), phase_of(row).at);
+  }
+
+  DEVICE Place c_column(Index column) const {
+    const Pixel corner = corner_of(column);
+    return {OFFSET(input_stride, corner.image, 0, corner.at), true};
+  }
+
+  DEVICE bool c_inside(Index row, Index column) const {
+    bool inside = true;
+#pragma unroll
+    for (int axis = 0; axis < 3; ++axis) {
+      inside &= within(corner_of(column).at[axis] + phase_of(row).at[axis], p.input_size(axis));
+    }
+    return inside;
+  }
+
+  DEVICE Index channel(Index row, Index) const {
+    return group * p.in_channels + phase_of(row).channel;
+  }
 };
 
 using Product = FORM_OF_PRODUCT;

@@ -22,6 +22,14 @@ struct Depth {
   bool exists;
 };
 
+// What a `Product` need not say: that every element of `a` and of `c` exists.
+struct ProductDefaults {
+  static constexpr int GAP_DEPTH = 1;
+
+  DEVICE bool a_inside(const Outer&, const Depth&) const { return true; }
+  DEVICE bool c_inside(Index, Index) const { return true; }
+};
+
 // The first stage of STAGE depths, from `first` on, that has any terms. Depths that do not exist
 // come in aligned runs of `Product::GAP_DEPTH`.
 template <int STAGE, class Product>

@@ -7,9 +7,7 @@
 
 #include "common/implicit_gemm/gemm.cuh"
 
-struct Product {
-  static constexpr int GAP_DEPTH = 1;
-
+struct Product : ProductDefaults {
   const Params& p;
 
   DEVICE Product(const Params& p, Index) : p(p) {}

@@ -3,7 +3,7 @@
 // The result is dense and each part is laid out like it. A thread takes VECTOR adjacent elements.
 //
 // Expects
-//   VECTOR, SLICES, p.splits
+//   VECTOR, p.splits
 //   p.channels, p.channel_stride          of the result
 #include "common/fusion/epilogue.cuh"
 #include "common/split_k/add_parts.cuh"
@@ -14,9 +14,9 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   await_prior_grid();
   release_next_grid();
 
-  const Index first = (Index(blockIdx.x) * LANES + Index(threadIdx.x % LANES)) * VECTOR;
+  const Index first = (Index(blockIdx.x) * p.lanes + own_lane(p)) * VECTOR;
   const Index parts = first < p.elements ? p.splits : 0;
-  const bool finishes = parts > 0 && threadIdx.x < LANES;
+  const bool finishes = parts > 0 && threadIdx.x < p.lanes;
   const auto inputs = Epilogue::fetch<VECTOR>(p, {first, finishes});
   Epilogue::Terms terms[VECTOR];
   Sum biases[PRODUCTS][VECTOR];
@@ -31,7 +31,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 #pragma unroll
   for (int n = 0; n < PRODUCTS; ++n) {
     const Sum* partials = p.partials + n * p.elements + first;
-    totals[n] = add_parts<Sum, VECTOR>(partials, PRODUCTS * p.elements, parts);
+    totals[n] = add_parts<Sum, VECTOR>(p, partials, PRODUCTS * p.elements, parts);
   }
   if (!finishes) return;
   const auto value_of = [&](int n, int e) { return totals[n].at[e] + biases[n][e]; };

@@ -48,6 +48,7 @@ coefficients! {
         weight_rate,    // Units of weights packed in a cycle
         weight_traffic, // Bytes of memory for each that L2 cannot keep
         filters_launch, // The launch that puts a weight gradient in order
+        crossing_weights, // Factor on packing weights whose units do not lie together
     }
     // Loads of flat pixels.
     gather: GatherCosts {
@@ -72,6 +73,9 @@ coefficients! {
         batch,          // Each batch of pixels
         store,          // Each store by a warp
         line,           // Each line that it touches
+        plane_staging,  // A pixel through shared memory, to be realigned
+        plane_lines,    // Storing those of a tile's first image
+        plane_rest,     // Storing one of a later image
     }
     hopper_conv: HopperConvCosts {
         batch,            // Each batch of `wgmma`
@@ -131,6 +135,21 @@ coefficients! {
         cluster,           // Starting in clusters
         launch,            // The launch
         flat_scale,        // Puts a convolution's cycles on the scale of the flat families'
+        inflow_rate, // Bytes that a multiprocessor takes in a cycle, if L2 keeps up
+        load_latency, // From a stage's release until it is full again
+        ragged_line, // More for a line that ends out of bounds
+        throttling, // The slowing of products when all multiprocessors multiply
+        lone_consumer, // Factor on the products of a consumer that has no other
+        turn, // Passing the turn, in ping-pong
+        swapped_store, // Each byte of a swapped tile
+        phase_store, // Each byte of a strided data gradient
+        cut_sectors, // Factor on storing rows that start inside a sector
+        traffic, // Bytes of memory for each of the tensors'
+        strided_lines, // Factor on loading the windows of a stride
+        phase_start, // Starting each further phase
+        run_store, // Each byte of a row that is finished in runs
+        absent_line, // A line that is wholly out of bounds
+        second_reads, // More of those for each of a factor's that several clusters read
     }
     hopper_thirds: HopperThirdsCosts {
         placing,            // Finding the places of a stage's loads

@@ -172,6 +172,13 @@ fn varying_sizes_are_tuned_in_buckets_whatever_their_order() {
 }
 
 #[test]
+fn the_first_batch_of_a_bucket_guesses_for_the_others() {
+    let process = Process::new(None);
+    (33..=128).for_each(|batch| _ = process.run(image(batch, 8)));
+    assert_eq!(process.device().searches, 2);
+}
+
+#[test]
 fn the_problems_of_a_bucket_share_one_search() {
     let process = Process::new(None);
     (65..=128).for_each(|size| _ = process.run(image(4, size)));

@@ -34,6 +34,7 @@ pub const SOURCES: Sources = embed![
     "common/flat/gather.cuh",
     "common/flat/pack_pixels.cu",
     "common/flat/pack_weights.cu",
+    "common/flat/plane_store.cuh",
     "common/flat/scatter.cuh",
     "common/flat/tile_store.cuh",
     "common/flat/view.cuh",

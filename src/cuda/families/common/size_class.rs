@@ -19,10 +19,10 @@ pub fn typical(problem: &Problem, target: Target) -> Problem {
     }
 }
 
-/// The same layer with a batch that is a power of two and, if sizes vary, a typical image.
+/// If sizes vary, the same layer with a typical image and a batch that is a power of two.
 fn typical_conv(conv: &ConvProblem, sizes: Sizes) -> ConvProblem {
-    let conv = ConvProblem { batch: conv.batch.next_power_of_two(), ..*conv };
-    if sizes == Sizes::Varying { with_typical_image(&conv) } else { conv }
+    let rounded = ConvProblem { batch: conv.batch.next_power_of_two(), ..*conv };
+    if sizes == Sizes::Varying { with_typical_image(&rounded) } else { *conv }
 }
 
 /// The same layer on the square image of the nearest class.

@@ -1,17 +1,23 @@
 //! Split-K: sums that are cut across blocks, and added in a fixed order by a second launch.
 
-use super::target::uses_tensor_cores;
+use super::target::{Target, UNIT_BYTES, uses_tensor_cores};
+use crate::cuda::program::{Grid, Launch, LaunchBuilder};
 use crate::problem::Numerics;
 
 /// The threads of a block that adds splits.
-pub const FINISH_THREADS: usize = 256;
+const THREADS: usize = 256;
+const RESIDENT_THREADS: usize = 2048;
+const MOST_SLICES: usize = 16;
 
-/// The most splits that one thread adds by itself.
-pub const MOST_UNSLICED_SPLITS: usize = 16;
-
-/// How many rows of a block share the parts of one sum, in `common/split_k/add_parts.cuh`.
-pub fn slices(splits: usize) -> usize {
-    if splits > MOST_UNSLICED_SPLITS { 8 } else { 1 }
+/// Ends the launch that adds `splits` parts of each of `runs` runs, by `common/split_k/add_parts.cuh`.
+///
+/// It starts while the product ends, so its blocks go to the first multiprocessors to be free. Unless
+/// they are enough to fill the GPU, those few would do all the work.
+pub fn adding(mut launch: LaunchBuilder, splits: usize, runs: usize, target: Target) -> Launch {
+    let filling = (target.gpu.multiprocessors * RESIDENT_THREADS).div_ceil(runs);
+    let lanes = THREADS / filling.min(splits / 2).clamp(1, MOST_SLICES).next_power_of_two();
+    launch.value("splits", splits).value("lanes", lanes);
+    launch.finish(Grid::new(runs.div_ceil(lanes), THREADS, THREADS * UNIT_BYTES))
 }
 
 /// A sum of `steps` steps, cut into nearly equal runs, none of them empty.

@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::Result;
 use crate::cuda::families::common::flat::{
-    Flat, Folding, Gather, JobTile, Jobs, SHARED_BYTES_WITH_GATHERS, Sharing,
+    Flat, Folding, Gather, JobTile, Jobs, SHARED_BYTES_WITH_GATHERS, Scatter, Sharing,
 };
 use crate::cuda::families::common::fusion::Epilogue;
 use crate::cuda::families::common::hopper::{BARRIER_BYTES, MOST_STAGES, Registers};
@@ -30,12 +30,16 @@ pub struct ConvTiles {
     pub teams: usize,
     /// The blocks that share each sum.
     pub splits: usize,
+    /// Whether planes that start anywhere are stored in whole sectors.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub realigns: bool,
 }
 
 impl ConvTiles {
     pub fn job(&self) -> JobTile {
-        let Self { sharing, blocks, width, units, splits, .. } = *self;
-        JobTile { sharing, blocks, width, units, splits, packs: self.teams == 0 }
+        let Self { sharing, blocks, width, units, splits, realigns, .. } = *self;
+        let overlap = if realigns { Scatter::OVERLAP } else { 0 };
+        JobTile { sharing, blocks, width, units, splits, packs: self.teams == 0, overlap }
     }
 }
 
@@ -92,7 +96,7 @@ impl<'a> ConvSchedule<'a> {
             + 8 * demands.loaded_bytes.min(6)
             + 2 * tiles.blocks * (demands.terms + demands.sums).min(8);
         let held = tiles.blocks * tiles.width / 2
-            + 32
+            + if tiles.realigns { 40 } else { 32 }
             + if jobs.finishes_runs { for_runs } else { 4 * demands.terms.min(8) };
         let registers = Registers::divide(2, tiles.teams, tiles.width, held, gathered)?;
         let rings = divide_shared_memory(&jobs, &gather, target)?;
@@ -115,7 +119,7 @@ impl<'a> ConvSchedule<'a> {
 fn divide_shared_memory(jobs: &Jobs, gather: &Gather, target: Target) -> Result<Rings> {
     let limit = if jobs.tile.packs { usize::MAX } else { SHARED_BYTES_WITH_GATHERS };
     let fixed = 2 * jobs.scatter.staging_bytes() + BARRIER_BYTES;
-    let room = target.gpu.shared_bytes.min(limit) - fixed;
+    let room = target.gpu.shared_bytes.min(limit).saturating_sub(fixed);
     let source = jobs.tile.units * gather.pitch() * UNIT_BYTES;
     let (tap, taps) = (jobs.tap_bytes(), jobs.flat.taps());
     let rings = |stage_taps: usize, weight_stages: usize, resident| {

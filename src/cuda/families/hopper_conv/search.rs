@@ -21,6 +21,7 @@ pub(super) fn ranked(conv: &ConvProblem, target: Target) -> Vec<(ConvTiles, f64)
             a.units == b.units,
             a.teams == b.teams,
             (a.teams == 0) == (b.teams == 0),
+            a.realigns == b.realigns,
         ]
     })
 }
@@ -34,7 +35,8 @@ fn costed_tiles(
     let varying = target.sizes == Sizes::Varying;
     let fewest = fewest_splits(conv.numerics, whole.depth());
     let mut costed = Vec::new();
-    for shape in shapes(&whole, target) {
+    let realigned = whole.target.has_loose_planes().then(|| shapes(&whole, true, target));
+    for shape in shapes(&whole, false, target).into_iter().chain(realigned.into_iter().flatten()) {
         for units in [2, 4, 6, 8, 16].into_iter().filter(|&units| units < whole.source.units() + 2)
         {
             let chunks = whole.source.outer_phases() * whole.source.units().div_ceil(units);
@@ -59,10 +61,11 @@ fn costed_tiles(
 }
 
 /// Each way to arrange the consumers, at the widths that fill their last wave best.
-fn shapes(flat: &Flat, target: Target) -> Vec<ConvTiles> {
+fn shapes(flat: &Flat, realigns: bool, target: Target) -> Vec<ConvTiles> {
     let mut shapes = Vec::new();
     for sharing in [Sharing::Rows, Sharing::Pixels, Sharing::Turns] {
         for (blocks, widest) in [(1, 256), (2, 192)] {
+            let widest = if realigns { widest.min(512 / flat.target.bytes) } else { widest };
             let with = |width| ConvTiles {
                 folding: flat.folding,
                 sharing,
@@ -71,6 +74,7 @@ fn shapes(flat: &Flat, target: Target) -> Vec<ConvTiles> {
                 units: 2,
                 teams: 1,
                 splits: 1,
+                realigns,
             };
             if with(0).job().rows() >= 2 * flat.target.folded_channels().next_multiple_of(64) {
                 continue;

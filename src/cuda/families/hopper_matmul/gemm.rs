@@ -217,8 +217,9 @@ impl TmaGemm {
         }
     }
 
-    /// Whether the lines of source `index` start on pairs of sectors. Others take more requests.
-    pub fn has_aligned_lines(&self, index: usize) -> bool {
+    /// Whether the lines of source `index` start on pairs of sectors, in tiles of `outer` indices.
+    /// Others take more requests.
+    pub fn has_aligned_lines(&self, index: usize, outer: usize) -> bool {
         let pitch = match self.sources[index] {
             Source::Matrix(factor) if self.transposed[index] => pitch(&factor.transposed()),
             Source::Matrix(factor) => pitch(&factor),
@@ -226,7 +227,40 @@ impl TmaGemm {
             Source::Filters(_, tap_pitch) => tap_pitch,
             Source::Images(images) => images.pixels,
         };
-        (pitch * self.numerics.dtype.bytes()).is_multiple_of(64)
+        let has_tiles_across = self.transposed[index] && outer < [self.rows, self.columns][index];
+        let step = if has_tiles_across { outer } else { 0 };
+        ((pitch | step) * self.numerics.dtype.bytes()).is_multiple_of(64)
+    }
+
+    /// The size of source `index` in memory.
+    pub fn bytes(&self, index: usize) -> usize {
+        let elements = match self.sources[index] {
+            Source::Windows(windows) => windows.sizes().iter().product(),
+            _ => [self.rows, self.columns * self.products][index] * self.depth,
+        };
+        elements * self.numerics.dtype.bytes()
+    }
+
+    /// Of a stage's `lines` of source `index`, how many end out of bounds, in the mean.
+    pub fn ragged_lines(&self, index: usize, lines: usize) -> f64 {
+        let length = match self.sources[index] {
+            Source::Windows(windows) => windows.channels,
+            Source::Images(images) => images.pixels,
+            _ if self.transposed[index] => [self.rows, self.columns][index],
+            _ => self.depth,
+        };
+        let is_ragged = !length.is_multiple_of(self.line());
+        f64::from(is_ragged) * lines as f64 / length.div_ceil(self.line()) as f64
+    }
+
+    /// How many of them lie wholly past the end of the depth, in the mean.
+    pub fn absent_lines(&self, index: usize, lines: usize) -> f64 {
+        let depth = match self.sources[index] {
+            Source::Filters(weight, _) => weight.outer,
+            _ => self.depth,
+        };
+        let absent = 1.0 - depth as f64 / depth.next_multiple_of(self.line()) as f64;
+        f64::from(self.transposed[index]) * lines.next_multiple_of(self.line()) as f64 * absent
     }
 
     /// Whether each row of the result starts on a unit.

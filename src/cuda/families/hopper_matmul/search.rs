@@ -24,16 +24,15 @@ pub fn ranked(product: &TmaGemm, target: Target) -> Vec<(MatmulTiles, f64)> {
                     let fewest = unsplit.split(product).count;
                     let filling =
                         (fewest * blocks).next_multiple_of(target.gpu.multiprocessors) / blocks;
-                    let filled = MatmulTiles {
-                        splits: filling.min(product.epilogue.most_splits()),
-                        ..unsplit
-                    };
-                    let splits = filled.split(product).count;
-                    all.push(unsplit);
-                    all.extend(
-                        (splits > fewest && !alternate)
-                            .then_some(MatmulTiles { splits, ..unsplit }),
+                    let most = filling.min(product.epilogue.most_splits());
+                    let mut counts = Vec::from(
+                        [most, most * 2 / 3]
+                            .map(|splits| MatmulTiles { splits, ..unsplit }.split(product).count),
                     );
+                    counts.dedup();
+                    counts.retain(|&splits| splits > fewest && !alternate);
+                    all.push(unsplit);
+                    all.extend(counts.into_iter().map(|splits| MatmulTiles { splits, ..unsplit }));
                 }
             }
         }
@@ -56,22 +55,12 @@ pub fn on_flat_scale(cycles: f64, conv: &ConvProblem, target: Target) -> f64 {
     target.costs.hopper_matmul.flat_scale * cycles + target.first_pass_cycles(conv, false)
 }
 
-/// The cycles for which a factor's stage keeps L2 busy, and TMA's im2col mode.
-struct Load {
-    from_l2: f64,
-    gathering: f64,
-}
-
-fn load(
-    product: &TmaGemm,
-    tiles: &MatmulTiles,
-    factor: usize,
-    lines: usize,
-    target: Target,
-) -> Load {
+/// The cycles for which a factor's stage keeps L2 busy, the way into a multiprocessor, and TMA.
+fn load_cycles(product: &TmaGemm, tiles: &MatmulTiles, factor: usize, target: Target) -> [f64; 3] {
     let costs = &target.costs.hopper_matmul;
-    let lines =
-        lines as f64 * if product.has_aligned_lines(factor) { 1.0 } else { costs.unaligned_lines };
+    let count = [tiles.rows.min(product.rows), tiles.loaded_columns(product)][factor];
+    let is_aligned = product.has_aligned_lines(factor, [tiles.rows, tiles.columns][factor]);
+    let lines = count as f64 * if is_aligned { 1.0 } else { costs.unaligned_lines };
     let is_shared = tiles.shared == [Shared::Input, Shared::Weight][factor];
     let (share, gatherers) = match tiles.boxes(product)[factor] {
         _ if !is_shared => (1.0, 1.0),
@@ -79,12 +68,74 @@ fn load(
         boxes if boxes > 1 && boxes % 2 == 1 => (costs.uneven_multicast, 2.0),
         _ => (costs.multicast, 2.0),
     };
-    let each_line =
-        if matches!(product.sources[factor], Source::Windows(_)) { costs.im2col_line } else { 0.0 };
-    Load {
-        from_l2: target.l2_cycles(share * lines * LINE_BYTES as f64),
-        gathering: lines * each_line / gatherers,
-    }
+    let (each_line, striding) = match product.sources[factor] {
+        Source::Windows(it) if it.is_strided() => (costs.im2col_line, costs.strided_lines),
+        Source::Windows(_) => (costs.im2col_line, 1.0),
+        _ => (0.0, 1.0),
+    };
+    let bytes = lines * LINE_BYTES as f64;
+    let gathering = lines * each_line
+        + product.ragged_lines(factor, count) * costs.ragged_line
+        + product.absent_lines(factor, count) * costs.absent_line;
+    [target.l2_cycles(striding * share * bytes), bytes / costs.inflow_rate, gathering / gatherers]
+}
+
+/// One step of the mainloop, while a share of the multiprocessors is `busy`.
+fn stage_cycles(product: &TmaGemm, tiles: &MatmulTiles, busy: f64, target: Target) -> f64 {
+    let costs = &target.costs.hopper_matmul;
+    // A consumer that works alone cannot hide the loads of a swapped factor.
+    let exposed = if product.swapped && tiles.alternate { costs.exposed_loads } else { 0.0 };
+    let instruction = hopper::wgmma_cycles(tiles.columns * product.products) + exposed;
+    let lonely = if tiles.consumers() == 1 { costs.lone_consumer } else { 1.0 };
+    let products = 4.0 * tiles.rows.div_ceil(64) as f64 * instruction * lonely;
+    let [input, weight] = [0, 1].map(|factor| load_cycles(product, tiles, factor, target));
+    let [from_l2, inflow, gathering] = [0, 1, 2].map(|i| input[i] + weight[i]);
+    let in_flight = tiles.room(product, target).map_or(1, |room| room.stages - 1);
+    let limits = [
+        products * (1.0 + costs.throttling * busy),
+        from_l2 * busy,
+        inflow,
+        gathering,
+        costs.load_latency / in_flight as f64,
+        costs.shortest_stage,
+    ];
+    // Loads that keep up still cost power, and so clock speed.
+    slowest(limits) + costs.load_power * from_l2 * busy
+}
+
+/// Storing one row of a tile.
+fn row_cycles(product: &TmaGemm, tiles: &MatmulTiles, target: Target) -> f64 {
+    let (costs, bytes) = (&target.costs.hopper_matmul, product.numerics.dtype.bytes());
+    let starts = product.columns | if tiles.columns < product.columns { tiles.columns } else { 0 };
+    let cutting = if (starts * bytes).is_multiple_of(32) { 1.0 } else { costs.cut_sectors };
+    let (stored_bytes, each) = match tiles.storing(product) {
+        Storing::Swapped => (bytes * tiles.columns, costs.swapped_store),
+        _ if tiles.split(product).count > 1 => {
+            (4 * tiles.columns * product.products, costs.partial_store)
+        }
+        Storing::Runs => {
+            // A box that is not whole takes as long as one that is, and its stores cut lines.
+            let cut = if tiles.columns.is_multiple_of(32) { 1.0 } else { costs.cut_boxes };
+            let boxed = tiles.columns.next_multiple_of(64);
+            (product.epilogue.staged_bytes() * boxed, costs.run_store * cut)
+        }
+        _ if tiles.stores_by_tma(product) => {
+            ((bytes * tiles.columns).next_multiple_of(LINE_BYTES), costs.box_store * cutting)
+        }
+        _ if product.phase_count() > 1 => (bytes * tiles.columns, costs.phase_store * cutting),
+        _ => (bytes * tiles.columns, costs.direct_store * cutting),
+    };
+    stored_bytes as f64 * each
+}
+
+/// Moving the tensors. Each half of L2 has to get a line that its multiprocessors read.
+fn memory_cycles(product: &TmaGemm, tiles: &MatmulTiles, target: Target) -> f64 {
+    let (costs, epilogue) = (&target.costs.hopper_matmul, &product.epilogue);
+    let [row_tiles, column_tiles] = tiles.counts(product);
+    let read_again = [(0, column_tiles), (1, row_tiles)]
+        .map(|(factor, readers)| if readers > 1 { product.bytes(factor) } else { 0 });
+    costs.traffic * target.memory_cycles(epilogue.tensor_bytes + epilogue.side_bytes())
+        + costs.second_reads * target.memory_cycles(read_again.iter().sum())
 }
 
 /// A rough time of all the launches.
@@ -102,47 +153,25 @@ pub fn cycles(product: &TmaGemm, tiles: &MatmulTiles, target: Target) -> f64 {
 /// The busiest multiprocessor's products, loads and stores.
 pub fn kernel_cycles(product: &TmaGemm, tiles: &MatmulTiles, target: Target) -> f64 {
     let costs = &target.costs.hopper_matmul;
-    let split = tiles.split(product);
-    let jobs = tiles.jobs(product);
-    let waves = jobs.div_ceil(tiles.clusters(product, target)) as f64;
-    let (rows, width) = (tiles.rows.min(product.rows), tiles.columns * product.products);
-
-    // A consumer that works alone cannot hide the loads of a swapped factor.
-    let exposed = if product.swapped && tiles.alternate { costs.exposed_loads } else { 0.0 };
-    let products = 4.0 * tiles.rows.div_ceil(64) as f64 * (hopper::wgmma_cycles(width) + exposed);
-    let [input, weight] =
-        [(0, rows), (1, width)].map(|(i, lines)| load(product, tiles, i, lines, target));
-    let (loads, gathering) = (input.from_l2 + weight.from_l2, input.gathering + weight.gathering);
-    // Loads that keep up still cost power, and so clock speed.
-    let sum = split.steps as f64
-        * (products.max(loads).max(gathering).max(costs.shortest_stage) + costs.load_power * loads);
-    let bytes = product.numerics.dtype.bytes();
+    let (jobs, clusters) = (tiles.jobs(product), tiles.clusters(product, target));
+    let waves = jobs.div_ceil(clusters) as f64;
+    let busy = (jobs * tiles.cluster()) as f64 / (waves * target.gpu.multiprocessors as f64);
+    let sum = tiles.split(product).steps as f64 * stage_cycles(product, tiles, busy, target)
+        + (product.phase_count() - 1) as f64 * costs.phase_start;
+    let (rows, stored) = (tiles.rows.min(product.rows), row_cycles(product, tiles, target));
     let by_runs = tiles.storing(product) == Storing::Runs;
     let boxed = tiles.columns.next_multiple_of(if by_runs { 64 } else { 1 });
-    let stored = match split.count {
-        1 if tiles.stores_by_tma(product) => (bytes * tiles.columns) as f64 * costs.box_store,
-        1 if by_runs => {
-            // A box that is not whole takes as long as one that is, and its stores cut lines.
-            let cut = if tiles.columns.is_multiple_of(32) { 1.0 } else { costs.cut_boxes };
-            (product.epilogue.staged_bytes() * boxed) as f64 * costs.box_store * cut
-        }
-        1 => (bytes * tiles.columns) as f64 * costs.direct_store,
-        _ => (4 * width) as f64 * costs.partial_store,
-    };
     // Two warpgroups that share a tile also hide each other's waits.
     let steps = target.epilogue_cycles(&product.epilogue, rows * boxed)
         * if tiles.alternate { 1.0 } else { costs.cooperative_steps };
     let stores = product.phase_count() as f64 * (costs.tile + rows as f64 * stored + steps);
     let spills = costs.spilled_register * tiles.spilled_registers(product) as f64 * steps;
     let busiest = match tiles.alternate {
-        true => waves * slowest([sum, stores]) + stores,
+        true => waves * slowest([sum + costs.turn, stores]) + stores,
         false => waves * (sum + stores),
     };
     // It takes the loads of nearly every multiprocessor to keep memory busy.
-    let idle = costs.saturation * waves * target.gpu.multiprocessors as f64
-        / (jobs * tiles.cluster()) as f64;
-    let memory = target
-        .memory_cycles(product.epilogue.tensor_bytes + product.epilogue.side_bytes())
-        * idle.max(1.0).powf(costs.idle_power);
+    let memory = memory_cycles(product, tiles, target)
+        * (costs.saturation / busy).max(1.0).powf(costs.idle_power);
     slowest([busiest, memory]) + waves * spills
 }

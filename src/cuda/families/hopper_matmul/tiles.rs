@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::gemm::TmaGemm;
+use super::gemm::{Source, TmaGemm};
 use crate::cuda::families::common::Target;
 use crate::cuda::families::common::hopper::{BARRIER_BYTES, LINE_BYTES, MOST_STAGES};
 use crate::cuda::families::common::split_k::{Split, fewest_splits};
@@ -94,6 +94,12 @@ impl MatmulTiles {
         })
     }
 
+    /// Of all the weights. A transposed one comes in whole panels, of which the last may be part used.
+    pub fn loaded_columns(&self, product: &TmaGemm) -> usize {
+        let panel = if product.transposed[1] { product.line() } else { 1 };
+        self.columns.next_multiple_of(panel) * product.products
+    }
+
     pub fn storing(&self, product: &TmaGemm) -> Storing {
         let epilogue = &product.epilogue;
         let needs_only_sums = !epilogue.wants_runs() && epilogue.demands.terms == 0;
@@ -124,7 +130,7 @@ impl MatmulTiles {
             && self.split(product).count == 1
             && product.phase_count() == 1
             && product.has_aligned_rows()
-            && (self.columns * product.numerics.dtype.bytes()).is_multiple_of(LINE_BYTES)
+            && self.columns >= product.line()
     }
 
     /// Whether each block has the same columns in all its tiles, and so the same terms and sums.
@@ -141,7 +147,7 @@ impl MatmulTiles {
 
     /// Divides shared memory between the stages and the stores.
     pub fn room(&self, product: &TmaGemm, target: Target) -> Result<Room> {
-        let stage_bytes = (self.rows + self.columns * product.products) * LINE_BYTES;
+        let stage_bytes = (self.rows + self.loaded_columns(product)) * LINE_BYTES;
         let with = |slots: usize, ahead| {
             let fixed = self.consumers() * 4 * slots * SLOT_BYTES + BARRIER_BYTES;
             let stages =
@@ -216,8 +222,11 @@ impl MatmulTiles {
         let is_whole = |i: usize, outer: usize| {
             outer.is_multiple_of(boxes[i] * if product.transposed[i] { product.line() } else { 8 })
         };
+        // A panel must not reach from one tap into the next, nor leave a gap between two weights.
+        let may_cut = product.products == 1 && !matches!(product.sources[1], Source::Windows(_));
+        let columns = if may_cut { self.loaded_columns(product) } else { self.columns };
         require(
-            is_whole(0, self.rows) && is_whole(1, self.columns),
+            is_whole(0, self.rows) && is_whole(1, columns) && self.columns.is_multiple_of(8),
             "the tile is no whole number of TMA boxes",
         )
     }

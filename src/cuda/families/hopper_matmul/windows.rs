@@ -59,6 +59,10 @@ impl Windows {
         self.sweeps.iter().all(is_modest) && bytes < 1 << 40
     }
 
+    pub fn is_strided(&self) -> bool {
+        self.sweeps.iter().any(|sweep| sweep.corners.step > 1)
+    }
+
     pub fn count(&self) -> usize {
         self.batch * self.sweeps.iter().map(Sweep::count).product::<usize>()
     }

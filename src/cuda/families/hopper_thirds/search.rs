@@ -4,7 +4,7 @@ use super::schedule::{STAGE_DEPTH, ThirdsSchedule, ThirdsTiles, applies, by_role
 use crate::cuda::families::common::factor::Access;
 use crate::cuda::families::common::implicit_gemm::ImplicitGemm;
 use crate::cuda::families::common::slowest;
-use crate::cuda::families::common::split_k::{MOST_UNSLICED_SPLITS, Split};
+use crate::cuda::families::common::split_k::Split;
 use crate::cuda::families::common::{Target, UNIT_BYTES, cheapest, varied};
 
 /// A shape of tile with each number of splits that fills whole waves, and their cycles.
@@ -35,11 +35,7 @@ pub fn steady_guess(product: &ImplicitGemm, target: Target) -> Option<ThirdsTile
         _ => (2, 128),
     };
     let unsplit = ThirdsTiles { loads_columns, consumers, width, splits: 1 };
-    // More splits than these would be added by another kernel.
-    let steady = |(tiles, cycles): (ThirdsTiles, f64)| {
-        (ThirdsTiles { splits: tiles.splits.min(MOST_UNSLICED_SPLITS), ..tiles }, cycles)
-    };
-    cheapest(1, costed_splits(product, unsplit, target).into_iter().map(steady)).pop()
+    cheapest(1, costed_splits(product, unsplit, target)).pop()
 }
 
 /// The most promising tiles with their cycles, best first.

@@ -18,6 +18,8 @@ const THREADS: usize = 256;
 const LOADED_BYTES: usize = 128;
 /// The registers that a thread may spend on its channels' terms and sums.
 const MOST_HELD: usize = 96;
+/// The pixels from which few enough lie outside a plane's whole runs to be taken one by one.
+const LONG_PLANE: usize = 256;
 
 /// The one configuration.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -77,8 +79,11 @@ impl Spread {
         let held = (term_bytes + total_bytes) / 4;
         let affordable = if planar { MOST_HELD } else { (MOST_HELD / held.max(1)).max(1) };
         let widest = unit_elements(numerics).min(1 << affordable.ilog2());
-        let vector =
-            common_power_of_two(widest, [if planar { shape.pixels } else { shape.channels }]);
+        let vector = match planar {
+            true if shape.pixels >= LONG_PLANE => widest,
+            true => common_power_of_two(widest, [shape.pixels]),
+            false => common_power_of_two(widest, [shape.channels]),
+        };
         let owned = if planar { 1 } else { vector };
 
         let value_bytes = usize::from(fusion.reads_value()) * numerics.dtype.bytes();
@@ -140,6 +145,9 @@ impl MemoryPass<'_> {
         launch
             .constant("READS_VALUE", fusion.reads_value())
             .constant("PLANAR", spread.planar)
+            .constant("RAGGED", spread.planar && !shape.pixels.is_multiple_of(spread.vector))
+            .value("pixels", shape.pixels)
+            .value("segment_images", shape.images / segments)
             .constant("VECTOR", spread.vector)
             .constant("UNROLL", spread.unroll)
             .constant("RESIDENT_BLOCKS", spread.resident_blocks)

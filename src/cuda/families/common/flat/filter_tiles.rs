@@ -8,7 +8,7 @@ use super::view::Mixing;
 use crate::Result;
 use crate::backend::Sizes;
 use crate::cuda::families::common::fusion::Epilogue;
-use crate::cuda::families::common::split_k::{FINISH_THREADS, Split, fewest_splits, slices};
+use crate::cuda::families::common::split_k::{Split, adding, fewest_splits};
 use crate::cuda::families::common::target::{Target, UNIT_BYTES, unit_elements};
 use crate::cuda::program::{Buffer, Grid, Launch, LaunchBuilder, Program};
 use crate::error::require;
@@ -181,14 +181,14 @@ impl<'a> FilterTiles<'a> {
     /// `common/flat/finish_weight_grad.cu`.
     fn finish(&self, partials: Buffer, target: Target) -> Launch {
         let Self { flat, split, .. } = self;
-        let (conv, slices) = (&flat.conv, slices(split.count));
+        let conv = &flat.conv;
+        let runs = conv.groups * 2 * conv.out_channels.div_ceil(8) * conv.in_channels * conv.taps();
         let file = "common/flat/finish_weight_grad.cu";
         let mut launch =
             target.launch("finish_weight_grad", file, conv.numerics, self.partial_sums());
         flat.describe_filter(&mut launch);
         let strides = conv.weight.strides;
         launch
-            .constant("SLICES", slices)
             .constant("MERGED", flat.folding.merged)
             .constant("FILTERS", conv.out_channels)
             .constant("FILTERS_FASTEST", strides[0] == 1)
@@ -199,12 +199,8 @@ impl<'a> FilterTiles<'a> {
             .fixed_list("stride", &strides)
             .fixed("groups", conv.groups)
             .value("rows", self.row_tiles * self.tile.rows)
-            .value("columns", self.column_tiles * self.tile.width)
-            .value("splits", split.count);
-        let lanes =
-            conv.groups * 2 * conv.out_channels.div_ceil(8) * conv.in_channels * conv.taps();
-        let blocks = lanes.div_ceil(FINISH_THREADS / slices);
-        launch.finish(Grid::new(blocks, FINISH_THREADS, FINISH_THREADS * 16))
+            .value("columns", self.column_tiles * self.tile.width);
+        adding(launch, split.count, runs, target)
     }
 }
 

@@ -41,6 +41,8 @@ pub struct JobTile {
     pub splits: usize,
     /// Whether a launch of its own packs the source first.
     pub packs: bool,
+    /// The pixels that each warpgroup shares with the next, for [`Scatter::realigning`]; else 0.
+    pub overlap: usize,
 }
 
 impl JobTile {
@@ -49,7 +51,7 @@ impl JobTile {
     }
 
     pub fn pixels(&self) -> usize {
-        self.width * if self.sharing == Sharing::Pixels { 2 } else { 1 }
+        (self.width - self.overlap) * if self.sharing == Sharing::Pixels { 2 } else { 1 }
     }
 
     /// The jobs, if no sum is split.
@@ -114,7 +116,11 @@ impl<'a> Jobs<'a> {
         let stores_more = epilogue.demands.stored_bytes > 0;
         let finishes_runs = tile.splits == 1 && (epilogue.wants_runs() || stores_more);
         let staged_bytes = if finishes_runs { epilogue.staged_bytes() } else { flat.target.bytes };
-        let scatter = Scatter::new(&flat.target, staged_bytes, finishes_runs, target);
+        let mut scatter = Scatter::new(&flat.target, staged_bytes, finishes_runs, target);
+        if tile.overlap > 0 {
+            require(tile.splits == 1 && !finishes_runs, "only finished values are realigned")?;
+            scatter = scatter.realigning(tile.width, target)?;
+        }
         let phase_chunks = flat.source.units().div_ceil(tile.units);
         let weights = WeightTiles {
             rows: tile.rows(),
@@ -130,7 +136,7 @@ impl<'a> Jobs<'a> {
 
         let earlier_pixels = (epilogue.images - 1) * flat.image_period();
         let pixel_tiles = (flat.pixels() - earlier_pixels).div_ceil(tile.pixels());
-        let halo = flat.halo(target.sizes);
+        let halo = flat.halo(target.sizes) + tile.overlap;
         let packed = tile.packs.then(|| {
             let pixels = earlier_pixels + pixel_tiles * tile.pixels() + halo;
             PackedPixels::new(&flat.source, phase_chunks * tile.units, pixels)
@@ -221,7 +227,7 @@ impl<'a> Jobs<'a> {
         let conv = &self.flat.conv;
         (conv.span(Operand::Input) + conv.span(Operand::Output)) * conv.numerics.dtype.bytes()
             + self.epilogue.side_bytes()
-            + refilled_bytes(conv)
+            + if self.tile.overlap > 0 { 0 } else { refilled_bytes(conv) }
     }
 
     /// Roughly the cycles of the launches around the kernel, a prologue's apart.
@@ -277,6 +283,7 @@ impl<'a> Jobs<'a> {
             .constant("STAGE_PIXELS", self.stage_pixels)
             .constant("STAGING_LINE_BYTES", scatter.line_bytes())
             .constant("PAIRS_ROWS", weights.pairs_rows)
+            .constant("OVERLAP", tile.overlap)
             .constant("FINISHES_RUNS", self.finishes_runs)
             .fixed("groups", flat.groups())
             .nested("Source", "source", |launch| flat.source.describe(launch, gather.line_threads))

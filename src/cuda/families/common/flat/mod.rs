@@ -17,4 +17,5 @@ pub use self::filter_tiles::{FilterTile, FilterTiles};
 pub use self::form::{Flat, Folding, applies, is_large};
 pub use self::gather::{Gather, SHARED_BYTES_WITH_GATHERS};
 pub use self::jobs::{JobTile, Jobs, Sharing};
+pub use self::scatter::Scatter;
 pub use self::view::View;

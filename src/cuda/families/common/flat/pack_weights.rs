@@ -30,7 +30,9 @@ impl WeightTiles {
     pub fn cycles(&self, flat: &Flat, target: Target) -> f64 {
         let units = self.total_units(flat);
         let evicted = (units * UNIT_BYTES).saturating_sub(L2_BYTES / 3);
-        units as f64 / target.costs.packing.weight_rate
+        let lies_in_units = strides(flat)[1] == 1;
+        let crossing = if lies_in_units { 1.0 } else { target.costs.packing.crossing_weights };
+        crossing * units as f64 / target.costs.packing.weight_rate
             + target.costs.packing.weight_traffic * target.memory_cycles(evicted)
     }
 
@@ -39,11 +41,8 @@ impl WeightTiles {
         let conv = &flat.conv;
         let total = self.total_units(flat);
         let packed = program.reserve(total * UNIT_BYTES);
-        let [filter, channel, depth, height, width] = conv.weight.strides;
-        let [row, unit] = match conv.pass {
-            ConvPass::InputGrad => [channel, filter],
-            _ => [filter, channel],
-        };
+        let [filter, _, depth, height, width] = conv.weight.strides;
+        let [row, unit] = strides(flat);
         let tap = [depth, height, width].into_iter().filter(|&stride| stride > 0).min();
         let order = [(row, 0), (unit, 1), (tap.unwrap_or(usize::MAX), 2)];
         let turn = |i: usize| order.iter().filter(|&&other| other < order[i]).count();
@@ -75,4 +74,10 @@ impl WeightTiles {
         program.launches.push(launch.finish(Grid::new(total.div_ceil(THREADS), THREADS, 0)));
         packed
     }
+}
+
+/// The weight's strides along the rows, and along a unit.
+fn strides(flat: &Flat) -> [usize; 2] {
+    let [filter, channel, ..] = flat.conv.weight.strides;
+    if flat.conv.pass == ConvPass::InputGrad { [channel, filter] } else { [filter, channel] }
 }

@@ -1,8 +1,11 @@
-//! The host's side of `common/flat/scatter.cuh`: who stores what, at what cost.
+//! The host's side of `common/flat/scatter.cuh` and `plane_store.cuh`: who stores what, at what cost.
 
 use super::gather::lines_touched;
 use super::view::View;
-use crate::cuda::families::common::target::{Target, WARPGROUP};
+use crate::Result;
+use crate::backend::Sizes;
+use crate::cuda::families::common::target::{Target, UNIT_BYTES, WARPGROUP};
+use crate::error::require;
 
 /// A warpgroup's stores of 64 folded channels.
 #[derive(Debug, Clone, Copy)]
@@ -13,9 +16,14 @@ pub struct Scatter {
     /// Whether `stmatrix` stages the values.
     by_matrices: bool,
     pub line_threads: usize,
+    /// The bytes of a channel's pixels, if they are staged whole.
+    realigned_bytes: Option<usize>,
 }
 
 impl Scatter {
+    /// Of realigned tiles: a sector of the narrowest elements.
+    pub const OVERLAP: usize = 16;
+
     /// With `owns_channels`, a warp lies as `common/fusion/warp_channels.cuh` wants it, if it can.
     pub fn new(view: &View, staged_bytes: usize, owns_channels: bool, target: Target) -> Self {
         let fewest = WARPGROUP * view.vector * staged_bytes / 128;
@@ -24,7 +32,18 @@ impl Scatter {
         let line_threads = if view.lines_adjoin() { fewest.max(adjoining) } else { fewest };
         let by_matrices =
             target.gpu.is_hopper() && staged_bytes == 2 && [1, 8].contains(&view.adjacent);
-        Self { view: *view, staged_bytes, by_matrices, line_threads }
+        Self { view: *view, staged_bytes, by_matrices, line_threads, realigned_bytes: None }
+    }
+
+    /// By `common/flat/plane_store.cuh`, for `width` pixels.
+    pub fn realigning(self, width: usize, target: Target) -> Result<Self> {
+        let bytes = width * self.staged_bytes;
+        let suits = self.view.has_loose_planes() && target.sizes == Sizes::Fixed;
+        require(
+            suits && width > 2 * Self::OVERLAP && bytes <= 32 * UNIT_BYTES,
+            "the tile cannot be realigned",
+        )?;
+        Ok(Self { realigned_bytes: Some(bytes), ..self })
     }
 
     /// Whether a fragment's lanes should each hold two adjacent channels. `stmatrix` transposes
@@ -36,6 +55,9 @@ impl Scatter {
     /// A line of one batch. Its margin spreads the lines over the banks, for the fragments' stores
     /// or, where neighbouring lanes read different lines, for those loads.
     pub fn line_bytes(&self) -> usize {
+        if let Some(bytes) = self.realigned_bytes {
+            return bytes.next_multiple_of(128) + UNIT_BYTES;
+        }
         let (adjacent, bytes) = (self.view.adjacent, self.staged_bytes);
         128 * adjacent + if self.view.lines_adjoin() { 16 } else { (8 * adjacent * bytes).min(64) }
     }
@@ -49,6 +71,11 @@ impl Scatter {
     pub fn cycles(&self, width: usize, target: Target) -> f64 {
         let costs = &target.costs.scatter;
         let view = &self.view;
+        if self.realigned_bytes.is_some() {
+            let in_later_images = (width as f64 / (2 * view.plane()) as f64).min(1.0);
+            return costs.plane_lines
+                + (costs.plane_staging + costs.plane_rest * in_later_images) * width as f64;
+        }
         let batches = (width * self.staged_bytes).div_ceil(128) as f64;
         let warp_stores =
             (64 * width * view.bytes * view.span()) as f64 / (32 * view.access_bytes()) as f64;

@@ -102,6 +102,18 @@ impl View {
         lead as usize
     }
 
+    /// Whether it is dense planes, not folded, that have to be reached in narrow accesses.
+    pub fn has_loose_planes(&self) -> bool {
+        let is_plain = |it: &AxisPhases| (it.count, it.step, it.span, it.origin) == (1, 1, 1, 0);
+        let extend = |elements: usize, i: usize| {
+            let size = self.axes[i].size;
+            (size == 1 || self.layout.strides[2 + i] == elements).then_some(elements * size)
+        };
+        self.axes.iter().all(is_plain)
+            && (0..3).rev().try_fold(1, extend).is_some_and(|plane| plane > 1)
+            && self.access_bytes() < UNIT_BYTES
+    }
+
     /// The values of the phases that are not mixed.
     pub fn outer_phases(&self) -> usize {
         self.phases(false)
@@ -115,6 +127,11 @@ impl View {
     /// The units that hold them.
     pub fn units(&self) -> usize {
         self.folded_channels().div_ceil(UNIT_BYTES / self.bytes)
+    }
+
+    /// The real pixels of one image.
+    pub fn plane(&self) -> usize {
+        self.axes.iter().map(|axis| axis.size).product()
     }
 
     pub fn mixes(&self) -> bool {
@@ -189,7 +206,9 @@ impl View {
 
     /// Whether one access's channels are followed in memory by the next one's.
     pub fn lines_adjoin(&self) -> bool {
-        self.run > self.adjacent && self.adjacent * self.bytes >= 8
+        let is_worth_lanes =
+            self.adjacent * self.bytes >= 8 || self.run * self.bytes >= 2 * UNIT_BYTES;
+        self.run > self.adjacent && is_worth_lanes
     }
 
     fn phases(&self, mixed: bool) -> usize {

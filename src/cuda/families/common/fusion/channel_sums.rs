@@ -80,7 +80,7 @@ impl<'a> ChannelSums<'a> {
         let channel_tiles = self.channels.div_ceil(lanes);
         self.describe_lines(&mut launch);
         launch
-            .constant("SLICES", slices)
+            .fixed("lanes", lanes)
             .constant("SUMS", self.targets().count())
             .constant("OWN_SUMS", visits.len())
             .value("group_parts", group_parts)

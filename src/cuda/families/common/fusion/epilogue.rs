@@ -3,9 +3,9 @@
 use super::channel_sums::ChannelSums;
 use super::steps::{Demands, Returned, StepsCode};
 use crate::Result;
-use crate::cuda::families::common::split_k::{FINISH_THREADS, slices};
+use crate::cuda::families::common::split_k::adding;
 use crate::cuda::families::common::target::{Target, common_power_of_two};
-use crate::cuda::program::{Buffer, Grid, LaunchBuilder, Program};
+use crate::cuda::program::{Buffer, LaunchBuilder, Program};
 use crate::error::require;
 use crate::problem::{
     ConvPass, ConvProblem, DenseShape, Extent, Fusion, MatmulProblem, Numerics, Operand,
@@ -216,19 +216,14 @@ impl Epilogue {
     pub fn finish(&self, program: &mut Program, partials: Option<Partials>, target: Target) {
         let Some(Partials { splits, .. }) = partials else { return };
         let vector = common_power_of_two(16 / self.sum_bytes(), [self.channels_or_elements()]);
-        let slices = slices(splits);
         let (file, largest) = ("common/split_k/finish.cu", self.largest_index(splits));
         let mut launch = target.launch("finish_splits", file, self.numerics, largest);
         self.describe(&mut launch, partials);
         launch
             .constant("VECTOR", vector)
-            .constant("SLICES", slices)
-            .value("splits", splits)
             .value_divisor("channels", self.channels)
             .value_divisor("channel_stride", self.channel_stride);
-        let blocks = (self.elements / vector).div_ceil(FINISH_THREADS / slices);
-        let grid = Grid::new(blocks, FINISH_THREADS, FINISH_THREADS * 16);
-        program.launches.push(launch.finish(grid));
+        program.launches.push(adding(launch, splits, self.elements / vector, target));
     }
 
     /// A divisor of the result's size, and of its period, that does not change with the batch.

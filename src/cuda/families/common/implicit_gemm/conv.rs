@@ -6,7 +6,10 @@ use crate::cuda::families::common::target::{
     Target, UNIT_BYTES, common_power_of_two, unit_elements,
 };
 use crate::cuda::program::LaunchBuilder;
-use crate::problem::{Axis, ConvLayout, ConvPass, ConvProblem, Operand};
+use crate::problem::{Axis, ConvLayout, ConvPass, ConvProblem, DType, Operand};
+
+/// Half of the narrowest tile.
+const MOST_FOLDED_CHANNELS: usize = 8;
 
 /// How a product's indices name a convolution's pixels and taps.
 #[derive(Debug, Clone, Copy)]
@@ -29,6 +32,7 @@ enum ConvForm {
     Forward,
     WeightGrad,
     InputGrad,
+    FoldedGrad,
     PatchGrad,
 }
 
@@ -44,9 +48,20 @@ impl ConvForm {
             ConvPass::InputGrad if conv.taps() > 1 && conv.axes.iter().all(tiles) => {
                 Self::PatchGrad
             }
+            ConvPass::InputGrad if folds(conv) => Self::FoldedGrad,
             ConvPass::InputGrad => Self::InputGrad,
         }
     }
+}
+
+/// Whether a data gradient's phases should be rows. The other types have the flat form for that,
+/// or must not multiply by zero weights.
+fn folds(conv: &ConvProblem) -> bool {
+    let overlaps = |it: &Axis| it.dilation == 1 && it.filter >= it.stride && it.padding < it.filter;
+    (conv.numerics.dtype, conv.numerics.tf32) == (DType::Float32, false)
+        && conv.in_channels <= MOST_FOLDED_CHANNELS
+        && conv.axes.iter().all(overlaps)
+        && conv.axes.iter().any(|axis| axis.stride > 1)
 }
 
 impl ConvIndexing {
@@ -110,6 +125,7 @@ impl ConvIndexing {
             ConvForm::Forward => output.strides[1] == 1,
             ConvForm::WeightGrad => weight.strides[0] == 1,
             ConvForm::InputGrad => input.strides[1] == 1,
+            ConvForm::FoldedGrad => false,
             ConvForm::PatchGrad if self.channel_run > 1 => self.channel_run.is_multiple_of(2),
             ConvForm::PatchGrad => input.strides[4] == 1 && axes[2].filter.is_multiple_of(2),
         }
@@ -150,6 +166,12 @@ impl ConvIndexing {
                 conv.out_channels,
                 conv.output,
             ),
+            ConvForm::FoldedGrad => (
+                each(|axis| (axis.input + axis.padding).div_ceil(axis.stride)),
+                each(|axis| axis.filter.div_ceil(axis.stride)),
+                conv.out_channels,
+                conv.output,
+            ),
             _ => (each(Axis::output), each(|axis| axis.filter), conv.in_channels, conv.input),
         };
         let unit = unit_elements(conv.numerics);
@@ -160,10 +182,11 @@ impl ConvIndexing {
                 && strides.iter().chain([&channels]).all(|size| size % unit == 0)
         };
         let channels_last = gathered.strides[1] == 1 && tap_channels > 1;
+        let sums_filters = matches!(form, ConvForm::InputGrad | ConvForm::FoldedGrad);
         let staged = stage_depth
             .map(|depth| common_power_of_two(depth, [tap_channels]))
-            .filter(|&run| run >= unit && matches!(form, ConvForm::Forward | ConvForm::InputGrad));
-        let channels_first = channels_last || form == ConvForm::InputGrad;
+            .filter(|&run| run >= unit && (form == ConvForm::Forward || sums_filters));
+        let channels_first = channels_last || sums_filters;
         let channel_run = staged.unwrap_or(if channels_first { tap_channels } else { 1 });
         let pixel_count = conv.batch * pixels.iter().product::<usize>();
         let window = tap_channels * taps.iter().product::<usize>();
@@ -193,6 +216,10 @@ impl ConvIndexing {
             ConvForm::InputGrad => {
                 let filters = along(conv.weight.strides[0] == 1);
                 (conv.in_channels, pixel_count, window, [filters, windows])
+            }
+            ConvForm::FoldedGrad => {
+                let rows = conv.axes.iter().fold(conv.in_channels, |rows, it| rows * it.stride);
+                (rows, pixel_count, window, [along(conv.weight.strides[0] == 1), windows])
             }
             ConvForm::WeightGrad => {
                 let in_planes = |layout, shape| {
