@@ -30,6 +30,8 @@ const CONVOLUTIONS: &[&str] = &[
     // Planes that start inside a sector, in tiles that reach into several images or into none.
     "bf16|tf32 batch=3 in=16 out=72 size=33x35 filter=1|3 pad=0|1 bias relu output=first|shifted",
     "f16 batch=2 groups=2 in=16 out=70 size=3x21x17 filter=2x1x3 pad=1x0x0 nan",
+    // Channels that move in pairs, or one by one.
+    "bf16|tf32 nhwc batch=9 in=58 out=67 size=31x30 multiprocessors=16",
     // Strided, with pixels that no tap reaches.
     "bf16 nchw|nhwc batch=2 in=32 out=48 size=15x18 filter=3 stride=2 pad=1",
     "tf32 batch=2 in=24 out=40 size=11x13 stride=3",

@@ -19,14 +19,18 @@ pub fn foldings(conv: &ConvProblem, sizes: Sizes) -> Vec<Folding> {
                         mixing,
                         merged,
                         vector,
+                        follows_channels: false,
                     }));
                 }
             }
         }
     }
-    all.retain(|folding| {
-        Flat::new(conv, folding, sizes, conv.numerics.dtype.bytes())
-            .is_ok_and(|flat| is_distinct(&flat))
+    all.retain_mut(|folding| {
+        let Ok(flat) = Flat::new(conv, folding, sizes, conv.numerics.dtype.bytes()) else {
+            return false;
+        };
+        folding.follows_channels = flat.source.has_narrow_runs() || flat.target.has_narrow_runs();
+        is_distinct(&flat)
     });
     all
 }

@@ -37,6 +37,10 @@ pub struct Folding {
     pub merged: usize,
     /// A line of the image is padded to a multiple of this, so that pixels can move in vectors.
     pub vector: usize,
+    /// Whether lanes follow a pixel's channels even where those move in [narrow](View::has_narrow_runs)
+    /// accesses.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub follows_channels: bool,
 }
 
 /// A convolution in its flat form. The source is shifted by the taps, and the target is not: they
@@ -88,6 +92,7 @@ impl Flat {
             let axes = axes.map(|axis| [axis.source, axis.target][side]);
             View::new(operand, layout, bytes, channels, axes, folding.mixing[side], sizes)
         });
+        [source.follows_channels, target.follows_channels] = [folding.follows_channels; 2];
         let lead = source.vectorize(folding.vector, sizes);
         let mut periods = [axes[0].period(0), axes[1].period(0), axes[2].period(lead)];
         periods[2] = periods[2].next_multiple_of(folding.vector);

@@ -44,6 +44,8 @@ pub struct View {
     pub vector: usize,
     /// Whether a store also writes the zero after each pixel.
     widens: bool,
+    /// As in [`Folding`](super::Folding).
+    pub follows_channels: bool,
 }
 
 impl View {
@@ -68,6 +70,7 @@ impl View {
             adjacent: 1,
             vector: 1,
             widens: false,
+            follows_channels: false,
         };
         let (width, stride) = (axes[2], layout.strides[4]);
         view.run = view.adjacent_channels();
@@ -206,9 +209,13 @@ impl View {
 
     /// Whether one access's channels are followed in memory by the next one's.
     pub fn lines_adjoin(&self) -> bool {
-        let is_worth_lanes =
-            self.adjacent * self.bytes >= 8 || self.run * self.bytes >= 2 * UNIT_BYTES;
-        self.run > self.adjacent && is_worth_lanes
+        let is_wide = self.adjacent * self.bytes >= 8;
+        self.run > self.adjacent && (is_wide || (self.follows_channels && self.has_narrow_runs()))
+    }
+
+    /// Whether a pixel has several units of channels, which are aligned to 4 bytes at most.
+    pub fn has_narrow_runs(&self) -> bool {
+        self.adjacent * self.bytes < 8 && self.run * self.bytes >= 2 * UNIT_BYTES
     }
 
     fn phases(&self, mixed: bool) -> usize {
