@@ -87,6 +87,15 @@ DEVICE void store_box(const TensorMap& map, int inner, int outer, u32 source, bo
       : "memory");
 }
 
+// The same for bytes that lie together. Addresses and size are multiples of 16.
+DEVICE void store_bulk(void* target, u32 source, u32 bytes) {
+  asm volatile(
+      "cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;\n"
+      "cp.async.bulk.commit_group;" ::"l"(target),
+      "r"(source), "r"(bytes)
+      : "memory");
+}
+
 // Waits until all but this thread's last `PENDING` stores have read their shared memory.
 template <int PENDING>
 DEVICE void await_box_stores() {

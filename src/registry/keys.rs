@@ -33,6 +33,16 @@ pub fn bucket(problem: &Problem, sizes: Sizes) -> Problem {
     }
 }
 
+/// Problems that are then equal share a guess. A weight gradient's rows are its layer's own.
+pub fn guess(problem: &Problem, sizes: Sizes) -> Problem {
+    match (bucket(problem, sizes), problem) {
+        (Problem::Matmul(rounded), Problem::Matmul(own)) if sums_over_rows(own) => {
+            Problem::Matmul(MatmulProblem { rows: own.rows, ..rounded })
+        }
+        (rounded, _) => rounded,
+    }
+}
+
 fn with_batch(problem: &Problem, change: fn(usize) -> usize) -> Problem {
     let mut problem = *problem;
     match &mut problem {

@@ -271,13 +271,9 @@ impl<B: Backend + 'static> Registry<B> {
         configs[1..].iter().take(SPARE_GUESSES).flat_map(build).find(is_sound).map_or(first, Ok)
     }
 
-    /// A product's guess is already that of a class of rows.
     fn leader(&self, problem: &Problem, sizes: Sizes) -> Problem {
-        if let (Problem::Matmul(_), Sizes::Fixed) = (problem, sizes) {
-            return *problem;
-        }
-        let bucket = (keys::bucket(problem, sizes), sizes);
-        self.leaders.update(bucket, |leader| leader.unwrap_or(*problem))
+        let followers = (keys::guess(problem, sizes), sizes);
+        self.leaders.update(followers, |leader| leader.unwrap_or(*problem))
     }
 
     fn candidates(&self, problem: &Problem, sizes: Sizes) -> Arc<[B::Config]> {

@@ -1,6 +1,6 @@
 //! How the families choose and refuse configurations.
 
-use std::collections::{BTreeSet, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::panic;
 
 use fastrand::Rng;
@@ -123,9 +123,18 @@ pub fn check_workspace() -> Outcome<()> {
 /// A complaint, if the cases' best guesses take more than `most` kernels in all.
 fn excess_kernels(cases: &[Case], most: usize) -> Option<String> {
     let mut kernels = HashSet::new();
+    let mut leading_guesses = HashMap::new();
     for Case { problem, sizes, gpu, .. } in cases {
-        let first = families::candidates(problem, *sizes, gpu)[0];
-        let program = families::program(problem, &first, *sizes, gpu).expect("it applies");
+        let own = families::candidates(problem, *sizes, gpu)[0];
+        // As in the registry, where the first of a bucket of rows guesses for the others.
+        let shared = match problem {
+            Problem::Matmul(it) => {
+                *leading_guesses.entry(it.rows.next_power_of_two()).or_insert(own)
+            }
+            _ => own,
+        };
+        let program = |config| families::program(problem, &config, *sizes, gpu);
+        let program = program(shared).or_else(|_| program(own)).expect("it applies");
         kernels.extend(program.launches.into_iter().map(|launch| launch.kernel));
     }
     let count = format!("{} kernels for `{}`", kernels.len(), cases[0].text);

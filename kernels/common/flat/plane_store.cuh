@@ -1,7 +1,7 @@
 // A warp's 16 channels by WIDTH flat pixels, from `wgmma`'s fragments to planes of any alignment.
 //
 // L2 is slow to merge parts of a sector. So a channel's pixels are staged without their padding,
-// and as far from a unit's start as the first will lie in memory. They then leave in whole sectors.
+// and as far from a unit's start as the first will lie in memory. The copy engine takes whole sectors.
 // The last OVERLAP pixels are also the next tile's first, and complete the sector that the two
 // share.
 //
@@ -15,7 +15,8 @@
 #pragma once
 
 #include "common/flat/view.cuh"
-#include "ptx/memory.cuh"
+#include "ptx/barrier.cuh"
+#include "ptx/tma.cuh"
 
 template <class View, int WIDTH>
 class PlaneStore {
@@ -34,7 +35,6 @@ class PlaneStore {
   // `value_of(i)` is element `i` of the lane's fragment.
   template <class ValueOf>
   DEVICE void put(Index first_pixel, ValueOf value_of) const {
-    static_assert(WIDTH <= 32 * UNIT_ELEMENTS, "a warp stores a channel's units at once");
     static_assert((WIDTH + UNIT_ELEMENTS) * sizeof(Element) <= STAGING_LINE_BYTES,
                   "a channel's pixels must fit its line");
     const Index begin = number_of(first_pixel).offset;
@@ -44,8 +44,10 @@ class PlaneStore {
     const int held = count_within(WIDTH), owned = count_within(WIDTH - OVERLAP);
     if (rows_ <= 0 || held <= 0) return;
     Element* run = address_of(begin);
+    await_box_stores<0>();
     __syncwarp();
     stage(run, first_pixel, begin, value_of);
+    fence_async_reads();
     __syncwarp();
     const int in_first_image = smaller<Index>(held, plane() - begin % plane());
     const int shared = begin % plane() == 0 ? 0 : smaller(count_within(OVERLAP), in_first_image);
@@ -109,21 +111,25 @@ class PlaneStore {
   }
 
   // Of the `held` pixels, the first `owned` are this tile's, and the tile before holds the first
-  // `shared` too. Half of the lanes take the head, and the others the tail.
+  // `shared` too. Half of the lanes take the heads, and the others the tails.
   DEVICE void copy_run(Element* run, int shared, int owned, int held) const {
-#pragma unroll 4
-    for (int row = 0; row < 16; ++row) {
-      Element* target = run + row * view_.stride(1);
-      const Element* source = staged(run, row);
-      const int head = -excess(target, SECTOR) & (SECTOR - 1);
-      const int whole = smaller(owned + SECTOR - 1, held) - head;
-      const int tail = head + (whole < 0 ? 0 : whole & -SECTOR);
-      const int unit = head + lane_ * UNIT_ELEMENTS, loose = lane_ < 16 ? lane_ : tail + lane_ - 16;
-      const int loose_end = lane_ >= 16 ? owned : head <= shared ? 0 : smaller(head, held);
-      const bool has_unit = row < rows_ && unit < tail;
-      const Unit values = load<Unit>(source + (has_unit ? unit : -excess(target, UNIT_ELEMENTS)));
-      store_unit_if(has_unit, target + unit, values);
-      if (row < rows_ && loose < loose_end) target[loose] = source[loose];
+    const int row = lane_ % 16;
+    Element* target = run + row * view_.stride(1);
+    const int head = -excess(target, SECTOR) & (SECTOR - 1);
+    const int reach = smaller(owned + SECTOR - 1, held) - head;
+    const int whole = reach < 0 ? 0 : reach & -SECTOR;
+    if (lane_ < rows_ && whole > 0) {
+      store_bulk(target + head, shared_address(staged(run, row) + head), whole * sizeof(Element));
+    }
+    const int first = lane_ < 16 ? 0 : head + whole;
+    const int end = lane_ >= 16 ? owned : head <= shared ? 0 : smaller(head, held);
+    if (!__any_sync(~0u, first < end)) return;
+#pragma unroll 8
+    for (int other = 0; other < 16; ++other) {
+      const int loose = __shfl_sync(~0u, first, (lane_ & 16) + other) + lane_ % 16;
+      const bool exists = loose < __shfl_sync(~0u, end, (lane_ & 16) + other) && other < rows_;
+      const Element value = staged(run, other)[exists ? loose : 0];
+      if (exists) run[other * view_.stride(1) + loose] = value;
     }
   }
 

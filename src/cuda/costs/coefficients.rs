@@ -76,6 +76,7 @@ coefficients! {
         plane_staging,  // A pixel through shared memory, to be realigned
         plane_lines,    // Storing those of a tile's first image
         plane_rest,     // Storing one of a later image
+        plane_padding, // More for staging a pixel among padding
     }
     hopper_conv: HopperConvCosts {
         batch,            // Each batch of `wgmma`
@@ -150,6 +151,8 @@ coefficients! {
         run_store, // Each byte of a row that is finished in runs
         absent_line, // A line that is wholly out of bounds
         second_reads, // More of those for each of a factor's that several clusters read
+        half_lines, // Factor on loading lines that start in the middle of one
+        cut_lines, // More bytes of memory for each of a result's, if tiles cut its lines
     }
     hopper_thirds: HopperThirdsCosts {
         placing,            // Finding the places of a stage's loads

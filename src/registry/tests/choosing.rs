@@ -175,7 +175,10 @@ fn varying_sizes_are_tuned_in_buckets_whatever_their_order() {
 fn the_first_batch_of_a_bucket_guesses_for_the_others() {
     let process = Process::new(None);
     (33..=128).for_each(|batch| _ = process.run(image(batch, 8)));
-    assert_eq!(process.device().searches, 2);
+    (33..=128).for_each(|rows| _ = process.run(linear(rows, 48, 24)));
+    assert_eq!(process.device().searches, 4);
+    (33..=36).for_each(|outputs| _ = process.run(weight_grad(100, outputs, 24)));
+    assert_eq!(process.device().searches, 8);
 }
 
 #[test]

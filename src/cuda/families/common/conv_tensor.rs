@@ -4,6 +4,17 @@ use super::factor::Factor;
 use super::packing::{Dimension, Matrix};
 use crate::problem::{Axis, ConvLayout, ConvPass, ConvProblem, Numerics, Operand};
 
+/// The bytes of the input that a stride skips in whole sectors, so that they are not read.
+pub fn skipped_bytes(conv: &ConvProblem) -> usize {
+    let bytes = conv.numerics.dtype.bytes();
+    let read = conv.axes.iter().zip(&conv.input.strides[2..]).map(|(axis, stride)| {
+        let skips = conv.pass != ConvPass::InputGrad && stride * bytes >= 32;
+        if skips { (axis.filter as f64 / axis.stride as f64).min(1.0) } else { 1.0 }
+    });
+    let elements = conv.input_shape().iter().product::<usize>().min(conv.span(Operand::Input));
+    ((elements * bytes) as f64 * (1.0 - read.product::<f64>())) as usize
+}
+
 /// One of a convolution's three tensors.
 #[derive(Debug, Clone, Copy)]
 pub struct ConvTensor {

@@ -1,6 +1,6 @@
 //! Tiles are guessed for a typical size of the problem's class, so that a layer needs few kernels.
 
-use super::target::{Target, uses_tensor_cores};
+use super::target::{Target, UNIT_BYTES, unit_elements, uses_tensor_cores};
 use crate::backend::Sizes;
 use crate::problem::{Axis, ConvLayout, ConvProblem, MatmulProblem, Problem};
 
@@ -60,13 +60,20 @@ fn typical_product(matmul: &MatmulProblem, target: Target) -> MatmulProblem {
     if [matmul.input, matmul.weight].iter().all(|it| it.outer_stride == 1 && it.depth_stride > 1) {
         return *matmul;
     }
-    let classes = match uses_tensor_cores(matmul.numerics) && matmul.row_norm.is_none() {
+    let are_aligned = [matmul.input, matmul.weight].iter().all(|it| {
+        let pitch = it.outer_stride.max(it.depth_stride);
+        it.alignment == UNIT_BYTES && pitch.is_multiple_of(unit_elements(matmul.numerics))
+    });
+    let classes: &[usize] = match uses_tensor_cores(matmul.numerics) && matmul.row_norm.is_none() {
         // `wgmma` multiplies 64 rows at the least, and `mma.sync` 16.
-        true if target.gpu.is_hopper() => [1, 64, 128, 256, 1024, MOST_CLASS_ROWS],
-        true => [1, 16, 64, 256, 1024, MOST_CLASS_ROWS],
-        false => [1, 4, 16, 128, 512, MOST_CLASS_ROWS],
+        // The registry keeps each bucket of more rows on one guess. That makes one more kernel, for
+        // which a layer has room unless it needs a copy.
+        true if target.gpu.is_hopper() && target.sizes == Sizes::Fixed && are_aligned => &[1, 64],
+        true if target.gpu.is_hopper() => &[1, 64, 128, 256, 1024, MOST_CLASS_ROWS],
+        true => &[1, 16, 64, 256, 1024, MOST_CLASS_ROWS],
+        false => &[1, 4, 16, 128, 512, MOST_CLASS_ROWS],
     };
-    let rows = classes.into_iter().find(|&rows| rows >= matmul.rows).unwrap_or(matmul.rows);
+    let rows = classes.iter().copied().find(|&rows| rows >= matmul.rows).unwrap_or(matmul.rows);
     let mut input = matmul.input;
     if input.outer_stride == 1 {
         // A transposed input's lines grow with the rows, and stay as aligned as they were.

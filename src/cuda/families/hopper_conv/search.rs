@@ -65,6 +65,7 @@ fn shapes(flat: &Flat, realigns: bool, target: Target) -> Vec<ConvTiles> {
     let mut shapes = Vec::new();
     for sharing in [Sharing::Rows, Sharing::Pixels, Sharing::Turns] {
         for (blocks, widest) in [(1, 256), (2, 192)] {
+            // Wider lines would leave the stages too little shared memory.
             let widest = if realigns { widest.min(512 / flat.target.bytes) } else { widest };
             let with = |width| ConvTiles {
                 folding: flat.folding,

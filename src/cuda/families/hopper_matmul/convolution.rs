@@ -5,7 +5,7 @@ use super::phases::Phases;
 use super::weight_grad;
 use super::windows::Sweep;
 use crate::backend::Sizes;
-use crate::cuda::families::common::conv_tensor::{ConvTensor, pointwise_factors};
+use crate::cuda::families::common::conv_tensor::{ConvTensor, pointwise_factors, skipped_bytes};
 use crate::cuda::families::common::fusion::Epilogue;
 use crate::cuda::families::common::hopper::line_elements;
 use crate::cuda::families::common::packing::Copies;
@@ -31,7 +31,7 @@ pub fn product(conv: &ConvProblem, sizes: Sizes) -> Option<TmaGemm> {
     };
     let fits = product.rows.max(product.columns).max(product.depth) < 1 << 30
         && product.epilogue.workspace_limit > 0;
-    fits.then_some(TmaGemm { name, ..product })
+    fits.then_some(TmaGemm { name, skipped_bytes: skipped_bytes(conv), ..product })
 }
 
 fn forward(conv: &ConvProblem) -> Option<TmaGemm> {

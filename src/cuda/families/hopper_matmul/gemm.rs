@@ -3,11 +3,11 @@
 use super::finish_filters::SumsByTaps;
 use super::phases::Phases;
 use super::windows::Windows;
-use crate::cuda::families::common::UNIT_BYTES;
 use crate::cuda::families::common::factor::Factor;
 use crate::cuda::families::common::fusion::Epilogue;
 use crate::cuda::families::common::hopper::line_elements;
 use crate::cuda::families::common::packing::Copies;
+use crate::cuda::families::common::{UNIT_BYTES, common_power_of_two};
 use crate::cuda::program::{Buffer, LaunchBuilder, TensorMap};
 use crate::problem::{MatmulProblem, Numerics};
 
@@ -32,6 +32,8 @@ pub struct TmaGemm {
     pub phases: Option<Phases>,
     /// Of a weight gradient whose sums still have to be put in PyTorch's order.
     pub by_taps: Option<SumsByTaps>,
+    /// Of the tensors' bytes, those that a stride skips.
+    pub skipped_bytes: usize,
     pub name: &'static str,
 }
 
@@ -105,6 +107,7 @@ impl TmaGemm {
             copies,
             phases: None,
             by_taps: None,
+            skipped_bytes: 0,
             name: "hopper_matmul",
         }
     }
@@ -217,9 +220,8 @@ impl TmaGemm {
         }
     }
 
-    /// Whether the lines of source `index` start on pairs of sectors, in tiles of `outer` indices.
-    /// Others take more requests.
-    pub fn has_aligned_lines(&self, index: usize, outer: usize) -> bool {
+    /// The bytes, up to a line, on which the lines of source `index` start in tiles of `outer` indices.
+    pub fn line_alignment(&self, index: usize, outer: usize) -> usize {
         let pitch = match self.sources[index] {
             Source::Matrix(factor) if self.transposed[index] => pitch(&factor.transposed()),
             Source::Matrix(factor) => pitch(&factor),
@@ -229,16 +231,17 @@ impl TmaGemm {
         };
         let has_tiles_across = self.transposed[index] && outer < [self.rows, self.columns][index];
         let step = if has_tiles_across { outer } else { 0 };
-        ((pitch | step) * self.numerics.dtype.bytes()).is_multiple_of(64)
+        common_power_of_two(self.line(), [pitch, step]) * self.numerics.dtype.bytes()
     }
 
-    /// The size of source `index` in memory.
+    /// What is read of source `index`.
     pub fn bytes(&self, index: usize) -> usize {
         let elements = match self.sources[index] {
             Source::Windows(windows) => windows.sizes().iter().product(),
-            _ => [self.rows, self.columns * self.products][index] * self.depth,
+            _ => usize::MAX,
         };
-        elements * self.numerics.dtype.bytes()
+        elements.min([self.rows, self.columns * self.products][index] * self.depth)
+            * self.numerics.dtype.bytes()
     }
 
     /// Of a stage's `lines` of source `index`, how many end out of bounds, in the mean.

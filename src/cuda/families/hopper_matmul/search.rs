@@ -59,8 +59,13 @@ pub fn on_flat_scale(cycles: f64, conv: &ConvProblem, target: Target) -> f64 {
 fn load_cycles(product: &TmaGemm, tiles: &MatmulTiles, factor: usize, target: Target) -> [f64; 3] {
     let costs = &target.costs.hopper_matmul;
     let count = [tiles.rows.min(product.rows), tiles.loaded_columns(product)][factor];
-    let is_aligned = product.has_aligned_lines(factor, [tiles.rows, tiles.columns][factor]);
-    let lines = count as f64 * if is_aligned { 1.0 } else { costs.unaligned_lines };
+    // A line that straddles two of L2's takes more requests.
+    let straddling = match product.line_alignment(factor, [tiles.rows, tiles.columns][factor]) {
+        LINE_BYTES => 1.0,
+        64 => costs.half_lines,
+        _ => costs.unaligned_lines,
+    };
+    let lines = count as f64 * straddling;
     let is_shared = tiles.shared == [Shared::Input, Shared::Weight][factor];
     let (share, gatherers) = match tiles.boxes(product)[factor] {
         _ if !is_shared => (1.0, 1.0),
@@ -106,8 +111,7 @@ fn stage_cycles(product: &TmaGemm, tiles: &MatmulTiles, busy: f64, target: Targe
 /// Storing one row of a tile.
 fn row_cycles(product: &TmaGemm, tiles: &MatmulTiles, target: Target) -> f64 {
     let (costs, bytes) = (&target.costs.hopper_matmul, product.numerics.dtype.bytes());
-    let starts = product.columns | if tiles.columns < product.columns { tiles.columns } else { 0 };
-    let cutting = if (starts * bytes).is_multiple_of(32) { 1.0 } else { costs.cut_sectors };
+    let cutting = if tiles.row_alignment(product) >= 32 { 1.0 } else { costs.cut_sectors };
     let (stored_bytes, each) = match tiles.storing(product) {
         Storing::Swapped => (bytes * tiles.columns, costs.swapped_store),
         _ if tiles.split(product).count > 1 => {
@@ -134,7 +138,10 @@ fn memory_cycles(product: &TmaGemm, tiles: &MatmulTiles, target: Target) -> f64 
     let [row_tiles, column_tiles] = tiles.counts(product);
     let read_again = [(0, column_tiles), (1, row_tiles)]
         .map(|(factor, readers)| if readers > 1 { product.bytes(factor) } else { 0 });
-    costs.traffic * target.memory_cycles(epilogue.tensor_bytes + epilogue.side_bytes())
+    let moved = epilogue.tensor_bytes + epilogue.side_bytes() - product.skipped_bytes;
+    let cuts_lines = !product.swapped && tiles.row_alignment(product) < LINE_BYTES;
+    costs.traffic * target.memory_cycles(moved)
+        + costs.cut_lines * target.memory_cycles(usize::from(cuts_lines) * epilogue.result_bytes())
         + costs.second_reads * target.memory_cycles(read_again.iter().sum())
 }
 

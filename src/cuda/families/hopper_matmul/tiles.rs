@@ -3,9 +3,9 @@
 use serde::{Deserialize, Serialize};
 
 use super::gemm::{Source, TmaGemm};
-use crate::cuda::families::common::Target;
 use crate::cuda::families::common::hopper::{BARRIER_BYTES, LINE_BYTES, MOST_STAGES};
 use crate::cuda::families::common::split_k::{Split, fewest_splits};
+use crate::cuda::families::common::{Target, common_power_of_two};
 use crate::error::require;
 use crate::{Error, Result};
 
@@ -123,6 +123,12 @@ impl MatmulTiles {
             }
             _ => 0,
         }
+    }
+
+    /// The bytes, up to a line, on which a tile's rows start in the result.
+    pub fn row_alignment(&self, product: &TmaGemm) -> usize {
+        let steps = [product.columns, self.columns.min(product.columns)];
+        common_power_of_two(product.line(), steps) * product.numerics.dtype.bytes()
     }
 
     pub fn stores_by_tma(&self, product: &TmaGemm) -> bool {

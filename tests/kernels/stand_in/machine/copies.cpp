@@ -241,3 +241,13 @@ void load_bulk(u32 target, const void* source, u32 bytes, u32 barrier) {
 void store_box(const TensorMap& map, int inner, int outer, u32 source, bool) {
   start_store(map, {inner, outer}, source);
 }
+
+void store_bulk(void* target, u32 source, u32 bytes) {
+  if (u64(target) % 16 || bytes % 16) fail("a bulk store of %u bytes to %p", bytes, target);
+  self->box_stores.push_back([=] {
+    check_global(u64(target), bytes, Use::write);
+    for (u32 byte = 0; byte < bytes; byte += sizeof(Unit)) {
+      memcpy(static_cast<u8*>(target) + byte, async_unit(source + byte), sizeof(Unit));
+    }
+  });
+}

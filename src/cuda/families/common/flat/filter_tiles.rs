@@ -7,6 +7,7 @@ use super::pack::PackedPixels;
 use super::view::Mixing;
 use crate::Result;
 use crate::backend::Sizes;
+use crate::cuda::families::common::conv_tensor::skipped_bytes;
 use crate::cuda::families::common::fusion::Epilogue;
 use crate::cuda::families::common::split_k::{Split, adding, fewest_splits};
 use crate::cuda::families::common::target::{Target, UNIT_BYTES, unit_elements};
@@ -125,6 +126,7 @@ impl<'a> FilterTiles<'a> {
     pub fn memory_bytes(&self) -> usize {
         let conv = &self.flat.conv;
         (conv.span(Operand::Input) + conv.span(Operand::Output)) * conv.numerics.dtype.bytes()
+            - skipped_bytes(conv)
     }
 
     pub fn packing_cycles(&self, target: Target) -> f64 {

@@ -10,6 +10,7 @@ use super::pack_weights::WeightTiles;
 use super::scatter::Scatter;
 use crate::Result;
 use crate::backend::Sizes;
+use crate::cuda::families::common::conv_tensor::skipped_bytes;
 use crate::cuda::families::common::fusion::Epilogue;
 use crate::cuda::families::common::hopper::{L2_BYTES, streams_result};
 use crate::cuda::families::common::split_k::{Split, fewest_splits};
@@ -218,7 +219,8 @@ impl<'a> Jobs<'a> {
     /// Roughly the cycles of one warpgroup's epilogue.
     pub fn store_cycles(&self, target: Target) -> f64 {
         let JobTile { blocks, width, .. } = self.tile;
-        blocks as f64 * self.scatter.cycles(width, target)
+        let is_padded = self.flat.image_period() > self.flat.target.plane();
+        blocks as f64 * self.scatter.cycles(width, is_padded, target)
             + target.epilogue_cycles(self.epilogue, blocks * 64 * width)
     }
 
@@ -226,6 +228,7 @@ impl<'a> Jobs<'a> {
     pub fn memory_bytes(&self) -> usize {
         let conv = &self.flat.conv;
         (conv.span(Operand::Input) + conv.span(Operand::Output)) * conv.numerics.dtype.bytes()
+            - skipped_bytes(conv)
             + self.epilogue.side_bytes()
             + if self.tile.overlap > 0 { 0 } else { refilled_bytes(conv) }
     }
@@ -323,7 +326,7 @@ fn effort(flat: &Flat, target: Target) -> f64 {
     let gather = Gather::new(&flat.source, units, pixels, 96);
     let loads = blocks.div_ceil(2) as f64 * gather.wavefronts(target) / 256.0;
     let scatter = Scatter::new(&flat.target, flat.target.bytes, false, target);
-    let stores = blocks as f64 * scatter.cycles(256, target) / 256.0;
+    let stores = blocks as f64 * scatter.cycles(256, false, target) / 256.0;
     (flat.groups() * flat.pixels()) as f64 * (products + loads + stores / 2.0)
 }
 

@@ -37,13 +37,9 @@ impl Scatter {
 
     /// By `common/flat/plane_store.cuh`, for `width` pixels.
     pub fn realigning(self, width: usize, target: Target) -> Result<Self> {
-        let bytes = width * self.staged_bytes;
         let suits = self.view.has_loose_planes() && target.sizes == Sizes::Fixed;
-        require(
-            suits && width > 2 * Self::OVERLAP && bytes <= 32 * UNIT_BYTES,
-            "the tile cannot be realigned",
-        )?;
-        Ok(Self { realigned_bytes: Some(bytes), ..self })
+        require(suits && width > 2 * Self::OVERLAP, "the tile cannot be realigned")?;
+        Ok(Self { realigned_bytes: Some(width * self.staged_bytes), ..self })
     }
 
     /// Whether a fragment's lanes should each hold two adjacent channels. `stmatrix` transposes
@@ -68,13 +64,14 @@ impl Scatter {
     }
 
     /// Roughly the cycles for `width` pixels.
-    pub fn cycles(&self, width: usize, target: Target) -> f64 {
+    pub fn cycles(&self, width: usize, is_padded: bool, target: Target) -> f64 {
         let costs = &target.costs.scatter;
         let view = &self.view;
         if self.realigned_bytes.is_some() {
             let in_later_images = (width as f64 / (2 * view.plane()) as f64).min(1.0);
+            let staging = costs.plane_staging + if is_padded { costs.plane_padding } else { 0.0 };
             return costs.plane_lines
-                + (costs.plane_staging + costs.plane_rest * in_later_images) * width as f64;
+                + (staging + costs.plane_rest * in_later_images) * width as f64;
         }
         let batches = (width * self.staged_bytes).div_ceil(128) as f64;
         let warp_stores =
