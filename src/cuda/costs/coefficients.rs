@@ -77,6 +77,7 @@ coefficients! {
         plane_lines,    // Storing those of a tile's first image
         plane_rest,     // Storing one of a later image
         plane_padding, // More for staging a pixel among padding
+        narrow_runs, // More for a line of channels that start inside a sector
     }
     hopper_conv: HopperConvCosts {
         batch,            // Each batch of `wgmma`
@@ -93,6 +94,7 @@ coefficients! {
         launch,           // The launches
         first_gather,     // The share of a gather's latency before the first product
         traffic,          // Bytes of memory for each of the tensors'
+        congestion, // More for a gather's wait, while a result streams to memory
     }
     hopper_weight_grad: HopperWeightGradCosts {
         product,         // Each column of a `wgmma`
@@ -153,6 +155,7 @@ coefficients! {
         second_reads, // More of those for each of a factor's that several clusters read
         half_lines, // Factor on loading lines that start in the middle of one
         cut_lines, // More bytes of memory for each of a result's, if tiles cut its lines
+        drift, // Those for each beyond L2, if a split's tiles drift apart
     }
     hopper_thirds: HopperThirdsCosts {
         placing,            // Finding the places of a stage's loads

@@ -139,9 +139,17 @@ fn memory_cycles(product: &TmaGemm, tiles: &MatmulTiles, target: Target) -> f64 
     let read_again = [(0, column_tiles), (1, row_tiles)]
         .map(|(factor, readers)| if readers > 1 { product.bytes(factor) } else { 0 });
     let moved = epilogue.tensor_bytes + epilogue.side_bytes() - product.skipped_bytes;
+    // A split's tiles read the same lines at the same time, unless one has less to load and runs ahead.
+    let is_short =
+        |count: usize, size: usize, all| count > 1 && count * size >= all + product.line();
+    let drifts = tiles.split(product).count > 1
+        && (is_short(row_tiles, tiles.rows, product.rows)
+            || is_short(column_tiles, tiles.loaded_columns(product), product.columns));
+    let drifted = usize::from(drifts) * moved.saturating_sub(hopper::L2_BYTES / 2);
     let cuts_lines = !product.swapped && tiles.row_alignment(product) < LINE_BYTES;
     costs.traffic * target.memory_cycles(moved)
         + costs.cut_lines * target.memory_cycles(usize::from(cuts_lines) * epilogue.result_bytes())
+        + costs.drift * target.memory_cycles(drifted)
         + costs.second_reads * target.memory_cycles(read_again.iter().sum())
 }
 

@@ -1,11 +1,15 @@
 //! The host's side of `common/flat/scatter.cuh` and `plane_store.cuh`: who stores what, at what cost.
 
+use super::form::Flat;
 use super::gather::lines_touched;
 use super::view::View;
 use crate::Result;
 use crate::backend::Sizes;
 use crate::cuda::families::common::target::{Target, UNIT_BYTES, WARPGROUP};
 use crate::error::require;
+
+/// Of the narrowest elements.
+const SECTOR_PIXELS: usize = 16;
 
 /// A warpgroup's stores of 64 folded channels.
 #[derive(Debug, Clone, Copy)]
@@ -21,8 +25,11 @@ pub struct Scatter {
 }
 
 impl Scatter {
-    /// Of realigned tiles: a sector of the narrowest elements.
-    pub const OVERLAP: usize = 16;
+    /// The pixels by which realigned tiles should overlap. That pays only if it completes nearly all
+    /// of their sectors, so if few tiles meet padding or a plane's end.
+    pub fn overlap(flat: &Flat) -> usize {
+        if flat.is_padded() || flat.target.plane() < 2048 { 0 } else { SECTOR_PIXELS }
+    }
 
     /// With `owns_channels`, a warp lies as `common/fusion/warp_channels.cuh` wants it, if it can.
     pub fn new(view: &View, staged_bytes: usize, owns_channels: bool, target: Target) -> Self {
@@ -38,7 +45,7 @@ impl Scatter {
     /// By `common/flat/plane_store.cuh`, for `width` pixels.
     pub fn realigning(self, width: usize, target: Target) -> Result<Self> {
         let suits = self.view.has_loose_planes() && target.sizes == Sizes::Fixed;
-        require(suits && width > 2 * Self::OVERLAP, "the tile cannot be realigned")?;
+        require(suits && width > 2 * SECTOR_PIXELS, "the tile cannot be realigned")?;
         Ok(Self { realigned_bytes: Some(width * self.staged_bytes), ..self })
     }
 
@@ -83,6 +90,8 @@ impl Scatter {
         // Stores with gaps between the lanes leave L2 to merge parts of sectors.
         let gaps = if !view.lines_adjoin() && view.lane_bytes() > view.access_bytes() {
             costs.gaps
+        } else if view.has_narrow_runs() {
+            costs.narrow_runs
         } else {
             0.0
         };
