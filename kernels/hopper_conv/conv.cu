@@ -164,7 +164,7 @@ DEVICE void consume(const Params& p, int consumer) {
     used_weights.settle();
     out.finish(job, sums);
   }
-  if (REALIGNS) await_box_stores<0>();  // Shared memory must outlast them.
+  if (OVERLAP > 0) await_box_stores<0>();  // Shared memory must outlast them.
   if (Epilogue::SUMS > 0) out.write_sums_before(p.summed_images);
 }
 

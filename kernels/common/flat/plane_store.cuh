@@ -2,8 +2,8 @@
 //
 // L2 is slow to merge parts of a sector. So a channel's pixels are staged without their padding,
 // and as far from a unit's start as the first will lie in memory. The copy engine then takes whole
-// sectors. The last OVERLAP pixels, if any, are also the next tile's first, and complete the sector
-// that the two share.
+// sectors. The last OVERLAP pixels are also the next tile's first, and complete the sector that the
+// two share.
 //
 //   sectors   |               |               |               |               |
 //   pixels             head   |     whole     |     whole     |   tail : overlap

@@ -18,7 +18,6 @@
 //   STAGE_TAPS, p.taps                    of a stage of weights, and along each axis
 //   MASKED, p.tap_mask                    whether some taps have no weights, and which have
 //   FINISHES_RUNS                         whether the epilogue comes after shared memory
-//   REALIGNS                              whether `PlaneStore` takes the place of `Scatter`
 #pragma once
 
 #include "common/flat/gather.cuh"
@@ -119,7 +118,7 @@ struct Job {
 };
 
 // A consumer's part of each tile, after its mainloop.
-template <bool BY_RUNS, bool BY_PLANES = REALIGNS>
+template <bool BY_RUNS, bool BY_PLANES = (OVERLAP > 0)>
 class TileStore {
   using Out = Scatter<Target, Stored>;
 

@@ -30,7 +30,9 @@ pub fn candidates(problem: &Problem, sizes: Sizes, gpu: &Gpu) -> Vec<Config> {
         proposed.iter_mut().for_each(|guess| *guess = guess.steadied(&own, target));
         proposed.extend(ranked(&own, target));
     } else if !proposed.first().is_some_and(suits) {
-        proposed = ranked(&own, target);
+        let wider = size_class::wider(&typical, sizes).map(|wider| ranked(&wider, target));
+        let suited = wider.filter(|configs| configs.first().is_some_and(suits));
+        proposed = suited.unwrap_or_else(|| ranked(&own, target));
     }
     let mut configs = Vec::new();
     for config in proposed {

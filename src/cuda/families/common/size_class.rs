@@ -22,15 +22,22 @@ pub fn typical(problem: &Problem, target: Target) -> Problem {
 /// If sizes vary, the same layer with a typical image and a batch that is a power of two.
 fn typical_conv(conv: &ConvProblem, sizes: Sizes) -> ConvProblem {
     let rounded = ConvProblem { batch: conv.batch.next_power_of_two(), ..*conv };
-    if sizes == Sizes::Varying { with_typical_image(&rounded) } else { *conv }
+    if sizes == Sizes::Varying { with_typical_image(&rounded, 0.0) } else { *conv }
 }
 
-/// The same layer on the square image of the nearest class.
-fn with_typical_image(conv: &ConvProblem) -> ConvProblem {
+/// What stands for the next class up, for an image that is too wide for its own class's tiles.
+pub fn wider(typical: &Problem, sizes: Sizes) -> Option<Problem> {
+    let (Problem::Conv(conv), Sizes::Varying) = (typical, sizes) else { return None };
+    Some(Problem::Conv(with_typical_image(conv, 1.0)))
+}
+
+/// The same layer on the square image of the class that is `above` the nearest.
+fn with_typical_image(conv: &ConvProblem, above: f64) -> ConvProblem {
     let class = (conv.output_pixels() as f64 / SMALLEST_CLASS).log(CLASS_RATIO).round().max(0.0);
     let varies = |axis: &Axis| axis.input > 1 && axis.output() > 1;
     let rank = conv.axes.iter().filter(|axis| varies(axis)).count().max(1);
-    let side = (SMALLEST_CLASS * CLASS_RATIO.powf(class)).powf(1.0 / rank as f64).round() as usize;
+    let side =
+        (SMALLEST_CLASS * CLASS_RATIO.powf(class + above)).powf(1.0 / rank as f64).round() as usize;
     let mut typical = *conv;
     for axis in typical.axes.iter_mut().filter(|axis| varies(axis)) {
         let input = (side * axis.stride + axis.reach()).saturating_sub(2 * axis.padding);

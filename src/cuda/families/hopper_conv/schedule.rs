@@ -36,13 +36,9 @@ pub struct ConvTiles {
 }
 
 impl ConvTiles {
-    pub fn rows(&self) -> usize {
-        self.sharing.rows(self.blocks)
-    }
-
-    pub fn job(&self, flat: &Flat) -> JobTile {
+    pub fn job(&self) -> JobTile {
         let Self { sharing, blocks, width, units, splits, realigns, .. } = *self;
-        let overlap = realigns.then(|| Scatter::overlap(flat));
+        let overlap = if realigns { Scatter::OVERLAP } else { 0 };
         JobTile { sharing, blocks, width, units, splits, packs: self.teams == 0, overlap }
     }
 }
@@ -84,7 +80,7 @@ impl<'a> ConvSchedule<'a> {
             && tiles.units.is_multiple_of(2)
             && tiles.teams <= 2;
         require(known, "no such tile")?;
-        let jobs = Jobs::new(flat, epilogue, masks, tiles.job(flat), target)?;
+        let jobs = Jobs::new(flat, epilogue, masks, tiles.job(), target)?;
         let gather = Gather::new(&flat.source, tiles.units, jobs.stage_pixels, TEAM_THREADS);
         let gathered =
             if tiles.teams == 0 { 0 } else { gather.registers() + 3 * gather.passes().min(4) };

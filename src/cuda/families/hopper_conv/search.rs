@@ -16,7 +16,7 @@ pub(super) fn ranked(conv: &ConvProblem, target: Target) -> Vec<(ConvTiles, f64)
             a.folding == b.folding,
             a.folding.vector == b.folding.vector,
             a.sharing == b.sharing,
-            a.rows() == b.rows(),
+            a.job().rows() == b.job().rows(),
             a.width == b.width,
             a.units == b.units,
             a.teams == b.teams,
@@ -35,16 +35,15 @@ fn costed_tiles(
     let varying = target.sizes == Sizes::Varying;
     let fewest = fewest_splits(conv.numerics, whole.depth());
     let mut costed = Vec::new();
-    let realigned = whole.target.has_loose_planes().then(|| shapes(&whole, true, target));
+    // In short planes most tiles reach into a second image.
+    let is_worth_realigning = whole.target.has_loose_planes() && whole.target.plane() >= 512;
+    let realigned = is_worth_realigning.then(|| shapes(&whole, true, target));
     for shape in shapes(&whole, false, target).into_iter().chain(realigned.into_iter().flatten()) {
         for units in [2, 4, 6, 8, 16].into_iter().filter(|&units| units < whole.source.units() + 2)
         {
             let chunks = whole.source.outer_phases() * whole.source.units().div_ceil(units);
-            let filling = if varying {
-                1
-            } else {
-                target.gpu.multiprocessors / shape.job(&whole).count(&whole)
-            };
+            let filling =
+                if varying { 1 } else { target.gpu.multiprocessors / shape.job().count(&whole) };
             let mut splits = [fewest, filling.max(fewest)]
                 .map(|wanted| Split::new(chunks, wanted).count)
                 .to_vec();
@@ -80,7 +79,7 @@ fn shapes(flat: &Flat, realigns: bool, target: Target) -> Vec<ConvTiles> {
                 splits: 1,
                 realigns,
             };
-            if with(0).rows() >= 2 * flat.target.folded_channels().next_multiple_of(64) {
+            if with(0).job().rows() >= 2 * flat.target.folded_channels().next_multiple_of(64) {
                 continue;
             }
             // With varying sizes, a short menu keeps a layer on a few kernels.
@@ -89,7 +88,7 @@ fn shapes(flat: &Flat, realigns: bool, target: Target) -> Vec<ConvTiles> {
                 continue;
             }
             let cycles = |tiles: ConvTiles| {
-                let waves = tiles.job(flat).count(flat).div_ceil(target.gpu.multiprocessors);
+                let waves = tiles.job().count(flat).div_ceil(target.gpu.multiprocessors);
                 (tiles, (waves * (tiles.width + 16)) as f64)
             };
             let narrow = (48..=widest * 2 / 3).step_by(16).map(with).map(cycles);
@@ -101,8 +100,7 @@ fn shapes(flat: &Flat, realigns: bool, target: Target) -> Vec<ConvTiles> {
             shapes.extend(cheapest(2, narrow).into_iter().chain(cheapest(3 - blocks / 2, wide)));
             // With too few tiles the sums are split, which suits a wider tile.
             shapes.extend(
-                (with(128).job(flat).count(flat) < target.gpu.multiprocessors / 2)
-                    .then(|| with(128)),
+                (with(128).job().count(flat) < target.gpu.multiprocessors / 2).then(|| with(128)),
             );
         }
     }

@@ -129,11 +129,6 @@ impl Flat {
         self.periods.iter().product()
     }
 
-    /// Whether some of them are not the target's.
-    pub fn is_padded(&self) -> bool {
-        self.image_period() > self.target.plane()
-    }
-
     /// From the first flat pixel to just past the target's last.
     pub fn pixels(&self) -> usize {
         (self.conv.batch - 1) * self.image_period() + self.distance(|axis| axis.outputs() - 1) + 1

@@ -28,13 +28,6 @@ pub enum Sharing {
     Turns,
 }
 
-impl Sharing {
-    /// Of a job in which each warpgroup has `blocks` blocks.
-    pub fn rows(self, blocks: usize) -> usize {
-        64 * blocks * if self == Self::Rows { 2 } else { 1 }
-    }
-}
-
 /// The size of a job.
 #[derive(Debug, Clone, Copy)]
 pub struct JobTile {
@@ -49,18 +42,17 @@ pub struct JobTile {
     pub splits: usize,
     /// Whether a launch of its own packs the source first.
     pub packs: bool,
-    /// For the stores of [`Scatter::realigning`]: the pixels that each warpgroup shares with the next.
-    pub overlap: Option<usize>,
+    /// The pixels that each warpgroup shares with the next, for [`Scatter::realigning`]; else 0.
+    pub overlap: usize,
 }
 
 impl JobTile {
     pub fn rows(&self) -> usize {
-        self.sharing.rows(self.blocks)
+        64 * self.blocks * if self.sharing == Sharing::Rows { 2 } else { 1 }
     }
 
     pub fn pixels(&self) -> usize {
-        (self.width - self.overlap.unwrap_or(0))
-            * if self.sharing == Sharing::Pixels { 2 } else { 1 }
+        (self.width - self.overlap) * if self.sharing == Sharing::Pixels { 2 } else { 1 }
     }
 
     /// The jobs, if no sum is split.
@@ -126,7 +118,7 @@ impl<'a> Jobs<'a> {
         let finishes_runs = tile.splits == 1 && (epilogue.wants_runs() || stores_more);
         let staged_bytes = if finishes_runs { epilogue.staged_bytes() } else { flat.target.bytes };
         let mut scatter = Scatter::new(&flat.target, staged_bytes, finishes_runs, target);
-        if tile.overlap.is_some() {
+        if tile.overlap > 0 {
             require(tile.splits == 1 && !finishes_runs, "only finished values are realigned")?;
             scatter = scatter.realigning(tile.width, target)?;
         }
@@ -145,7 +137,7 @@ impl<'a> Jobs<'a> {
 
         let earlier_pixels = (epilogue.images - 1) * flat.image_period();
         let pixel_tiles = (flat.pixels() - earlier_pixels).div_ceil(tile.pixels());
-        let halo = flat.halo(target.sizes) + tile.overlap.unwrap_or(0);
+        let halo = flat.halo(target.sizes) + tile.overlap;
         let packed = tile.packs.then(|| {
             let pixels = earlier_pixels + pixel_tiles * tile.pixels() + halo;
             PackedPixels::new(&flat.source, phase_chunks * tile.units, pixels)
@@ -227,7 +219,8 @@ impl<'a> Jobs<'a> {
     /// Roughly the cycles of one warpgroup's epilogue.
     pub fn store_cycles(&self, target: Target) -> f64 {
         let JobTile { blocks, width, .. } = self.tile;
-        blocks as f64 * self.scatter.cycles(width, self.flat.is_padded(), target)
+        let is_padded = self.flat.image_period() > self.flat.target.plane();
+        blocks as f64 * self.scatter.cycles(width, is_padded, target)
             + target.epilogue_cycles(self.epilogue, blocks * 64 * width)
     }
 
@@ -237,7 +230,7 @@ impl<'a> Jobs<'a> {
         (conv.span(Operand::Input) + conv.span(Operand::Output)) * conv.numerics.dtype.bytes()
             - skipped_bytes(conv)
             + self.epilogue.side_bytes()
-            + if self.tile.overlap.is_some() { 0 } else { refilled_bytes(conv) }
+            + if self.tile.overlap > 0 { 0 } else { refilled_bytes(conv) }
     }
 
     /// Roughly the cycles of the launches around the kernel, a prologue's apart.
@@ -293,8 +286,7 @@ impl<'a> Jobs<'a> {
             .constant("STAGE_PIXELS", self.stage_pixels)
             .constant("STAGING_LINE_BYTES", scatter.line_bytes())
             .constant("PAIRS_ROWS", weights.pairs_rows)
-            .constant("REALIGNS", tile.overlap.is_some())
-            .constant("OVERLAP", tile.overlap.unwrap_or(0))
+            .constant("OVERLAP", tile.overlap)
             .constant("FINISHES_RUNS", self.finishes_runs)
             .fixed("groups", flat.groups())
             .nested("Source", "source", |launch| flat.source.describe(launch, gather.line_threads))

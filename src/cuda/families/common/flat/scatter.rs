@@ -1,15 +1,11 @@
 //! The host's side of `common/flat/scatter.cuh` and `plane_store.cuh`: who stores what, at what cost.
 
-use super::form::Flat;
 use super::gather::lines_touched;
 use super::view::View;
 use crate::Result;
 use crate::backend::Sizes;
 use crate::cuda::families::common::target::{Target, UNIT_BYTES, WARPGROUP};
 use crate::error::require;
-
-/// Of the narrowest elements.
-const SECTOR_PIXELS: usize = 16;
 
 /// A warpgroup's stores of 64 folded channels.
 #[derive(Debug, Clone, Copy)]
@@ -25,11 +21,8 @@ pub struct Scatter {
 }
 
 impl Scatter {
-    /// The pixels by which realigned tiles should overlap. That pays only if it completes nearly all
-    /// of their sectors, so if few tiles meet padding or a plane's end.
-    pub fn overlap(flat: &Flat) -> usize {
-        if flat.is_padded() || flat.target.plane() < 2048 { 0 } else { SECTOR_PIXELS }
-    }
+    /// Of realigned tiles: a sector of the narrowest elements.
+    pub const OVERLAP: usize = 16;
 
     /// With `owns_channels`, a warp lies as `common/fusion/warp_channels.cuh` wants it, if it can.
     pub fn new(view: &View, staged_bytes: usize, owns_channels: bool, target: Target) -> Self {
@@ -45,7 +38,7 @@ impl Scatter {
     /// By `common/flat/plane_store.cuh`, for `width` pixels.
     pub fn realigning(self, width: usize, target: Target) -> Result<Self> {
         let suits = self.view.has_loose_planes() && target.sizes == Sizes::Fixed;
-        require(suits && width > 2 * SECTOR_PIXELS, "the tile cannot be realigned")?;
+        require(suits && width > 2 * Self::OVERLAP, "the tile cannot be realigned")?;
         Ok(Self { realigned_bytes: Some(width * self.staged_bytes), ..self })
     }
 
