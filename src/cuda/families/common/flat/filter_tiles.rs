@@ -56,7 +56,7 @@ impl<'a> FilterTiles<'a> {
 
     /// The `count` or so foldings that are worth costing.
     pub fn promising(conv: &ConvProblem, count: usize, target: Target) -> Vec<Flat> {
-        let foldings = foldings(conv, target.sizes).into_iter();
+        let foldings = foldings(conv, target).into_iter();
         let flats = foldings.filter_map(|folding| Self::flatten(conv, &folding, target).ok());
         promising(flats, count, |flat| effort(flat, target))
     }

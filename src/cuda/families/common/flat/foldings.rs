@@ -2,12 +2,12 @@
 
 use super::form::{Flat, Folding};
 use super::view::Mixing;
-use crate::backend::Sizes;
+use crate::cuda::families::common::Target;
 use crate::cuda::families::common::ranking::cheapest;
 use crate::problem::{ConvPass, ConvProblem};
 
 /// Every folding that gives a different flat form and has a reason to be faster.
-pub fn foldings(conv: &ConvProblem, sizes: Sizes) -> Vec<Folding> {
+pub fn foldings(conv: &ConvProblem, target: Target) -> Vec<Folding> {
     let mut all = Vec::new();
     for merged in merges(conv) {
         for outputs in output_folds(conv, merged) {
@@ -26,10 +26,12 @@ pub fn foldings(conv: &ConvProblem, sizes: Sizes) -> Vec<Folding> {
         }
     }
     all.retain_mut(|folding| {
-        let Ok(flat) = Flat::new(conv, folding, sizes, conv.numerics.dtype.bytes()) else {
+        let Ok(flat) = Flat::new(conv, folding, target.sizes, conv.numerics.dtype.bytes()) else {
             return false;
         };
-        folding.follows_channels = flat.source.has_narrow_runs() || flat.target.has_narrow_runs();
+        // Only Hopper's families have been run and timed this way.
+        folding.follows_channels = target.gpu.is_hopper()
+            && (flat.source.has_narrow_runs() || flat.target.has_narrow_runs());
         is_distinct(&flat)
     });
     all

@@ -101,7 +101,7 @@ impl<'a> Jobs<'a> {
     /// The `count` or so foldings that are worth costing, each unsplit and split.
     pub fn promising(conv: &ConvProblem, count: usize, target: Target) -> Vec<[Flat; 2]> {
         let flatten = |folding: &Folding, splits| Self::flatten(conv, folding, splits, target).ok();
-        let flats = foldings(conv, target.sizes).into_iter().filter_map(|it| flatten(&it, 1));
+        let flats = foldings(conv, target).into_iter().filter_map(|it| flatten(&it, 1));
         let flats = promising(flats, count, |flat| effort(flat, target));
         flats.into_iter().filter_map(|whole| Some([whole, flatten(&whole.folding, 2)?])).collect()
     }
