@@ -7,6 +7,7 @@
 //   DEPTH_UNITS
 #pragma once
 
+#include "ampere_matmul/source.cuh"
 #include "common/ampere/swizzle.cuh"
 #include "ptx/memory.cuh"
 
@@ -17,7 +18,7 @@ struct Range {
   Index first, end;
 };
 
-template <int OUTER, bool TRANSPOSED>
+template <Form FORM, int OUTER, bool TRANSPOSED>
 class FactorStage {
   static constexpr int UNITS = TRANSPOSED ? OUTER / UNIT_ELEMENTS : DEPTH_UNITS;
   static constexpr int LINES = TRANSPOSED ? TILE_DEPTH : OUTER;
@@ -31,21 +32,26 @@ class FactorStage {
   static constexpr bool IS_PAIRED = TRANSPOSED && sizeof(Element) == 4;
 
   // Starts the copies. What lies past the end of either range becomes zero.
-  static DEVICE void copy(u8* stage, const Element* data, Index pitch, Range outer, Range depth) {
+  static DEVICE void copy(const Params& p, u8* stage, const Element* data, Index pitch, Range outer,
+                          Range depth) {
     const Range lines = TRANSPOSED ? depth : outer, elements = TRANSPOSED ? outer : depth;
     const int own_line = threadIdx.x / LANES, own_unit = threadIdx.x % LANES;
     const Index line = lines.first + own_line, element = elements.first + own_unit * UNIT_ELEMENTS;
     stage += Lines::offset(own_unit, own_line);
-    data += line * pitch + element;
 #pragma unroll
     for (int first = 0; first < LINES; first += PASS_LINES) {
 #pragma unroll
       for (int unit = 0; unit < UNITS; unit += LANES) {
         if (first + PASS_LINES > LINES && first + own_line >= LINES) continue;
         if (unit + LANES > UNITS && unit + own_unit >= UNITS) continue;
-        copy_async<sizeof(Unit)>(
-            stage + Lines::offset(unit, first), data + first * pitch + unit * UNIT_ELEMENTS,
-            first < lines.end - line && unit * UNIT_ELEMENTS < elements.end - element);
+        const int further = unit * UNIT_ELEMENTS;
+        const bool has_line = first < lines.end - line, has_unit = further < elements.end - element;
+        // Past the end there is no tap to look up.
+        const Place place =
+            place_of_unit<FORM>(p, pitch, FORM == Form::matrix || has_line ? line + first : 0,
+                                FORM != Form::windows || has_unit ? element + further : 0);
+        copy_async<sizeof(Unit)>(stage + Lines::offset(unit, first), data + place.offset,
+                                 has_line & has_unit & place.exists);
       }
     }
   }

@@ -1,8 +1,8 @@
 // x[rows, depth] * weight[columns, depth]^T -> result[rows, columns], by `cp.async` and `mma.sync`.
 //
-// A block owns one tile, and one split of the depth. Its warps form a grid, with ROW_WARPS along
-// the rows. Copies run STAGES - 1 stages ahead of the products, and fragments one step, also across
-// the barrier between two stages. When gated, a warp has the same columns of both weights.
+// A block owns one tile, and one split or phase of the depth. Its warps form a grid, with ROW_WARPS
+// along the rows. Copies run STAGES - 1 stages ahead of the products, and fragments one step, also
+// across the barrier between two stages. When gated, a warp has the same columns of both weights.
 //
 // Expects
 //   TILE_ROWS, TILE_COLUMNS, ROW_WARPS, STAGES, RESIDENT_BLOCKS
@@ -10,14 +10,14 @@
 //   p.input, p.input_pitch, p.weight,     each factor, and the elements between its lines
 //   p.weight_pitch, p.up_weight,
 //   p.up_weight_pitch
-//   p.depth, p.split_depth, p.tiles, p.row_tiles, p.band_rows, p.band_tiles
+//   p.depth, p.split_depth, p.tiles, p.row_tiles, p.column_tiles, p.band_rows, p.band_tiles
 #include "ampere_matmul/factor.cuh"
 #include "ampere_matmul/store.cuh"
 #include "common/ampere/fragments.cuh"
 #include "ptx/grid.cuh"
 
-using Input = FactorStage<TILE_ROWS, INPUT_TRANSPOSED>;
-using Weight = FactorStage<TILE_COLUMNS, WEIGHT_TRANSPOSED>;
+using Input = FactorStage<INPUT_FORM, TILE_ROWS, INPUT_TRANSPOSED>;
+using Weight = FactorStage<WEIGHT_FORM, TILE_COLUMNS, WEIGHT_TRANSPOSED>;
 using Stage = Slot<STAGES, Input::BYTES + PRODUCTS * Weight::BYTES>;
 
 constexpr int WARP_ROWS = TILE_ROWS / ROW_WARPS;
@@ -28,18 +28,27 @@ using Out = SlabStore<WARP_COLUMNS, Input::IS_PAIRED, Weight::IS_PAIRED>;
 static_assert(THREADS / 32 * Out::BYTES <= SHARED_BYTES, "the epilogue must fit");
 
 struct Tile {
-  Index row, column, split;
+  Index row, column, split, phase = 0;
   Range depth;
 
-  // Tiles go down a band of rows before they go across, so that a wave's factors stay in L2.
-  DEVICE explicit Tile(const Params& p) {
+  // Tiles go down a band of rows before they go across, so that a wave's factors stay in L2. The
+  // last phase tends to have the most taps, and starts first.
+  template <class P>
+  DEVICE explicit Tile(const P& p) {
     split = blockIdx.x;
     Index band = take_digit(split, p.tiles);
     const Index index = take_digit(band, p.band_tiles);
     const Index height = smaller<Index>(p.band_rows, p.row_tiles - band * p.band_rows);
     row = (band * p.band_rows + index % height) * TILE_ROWS;
-    column = index / height * TILE_COLUMNS;
-    depth = {split * p.split_depth, smaller<Index>((split + 1) * p.split_depth, p.depth)};
+    Index across = index / height;
+    if constexpr (PHASES > 1) {
+      column = take_digit(across, p.column_tiles) * TILE_COLUMNS;
+      phase = PHASES - 1 - across;
+      depth = {Index(p.phase_depths[phase]), Index(p.phase_depths[phase + 1])};
+    } else {
+      column = across * TILE_COLUMNS;
+      depth = {split * p.split_depth, smaller<Index>((split + 1) * p.split_depth, p.depth)};
+    }
   }
 };
 
@@ -47,10 +56,10 @@ struct Tile {
 DEVICE void copy_stage(const Params& p, const Tile& tile, Stage& stage, Range& depth) {
   const Range columns = {tile.column, p.columns};
   u8* weights = stage.bytes() + Input::BYTES;
-  Weight::copy(weights, p.weight, p.weight_pitch, columns, depth);
+  Weight::copy(p, weights, p.weight, p.weight_pitch, columns, depth);
   if (PRODUCTS == 2)
-    Weight::copy(weights + Weight::BYTES, p.up_weight, p.up_weight_pitch, columns, depth);
-  Input::copy(stage.bytes(), p.input, p.input_pitch, {tile.row, p.rows}, depth);
+    Weight::copy(p, weights + Weight::BYTES, p.up_weight, p.up_weight_pitch, columns, depth);
+  Input::copy(p, stage.bytes(), p.input, p.input_pitch, {tile.row, p.rows}, depth);
   commit_copies();
   stage.advance();
   depth.first += TILE_DEPTH;
@@ -108,5 +117,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
   await_copies<0>();
   __syncthreads();
 #pragma unroll
-  for (int slab = 0; slab < SLABS; ++slab) out.finish(tile.row + row + slab * 16, sums[slab]);
+  for (int slab = 0; slab < SLABS; ++slab)
+    out.finish(tile.row + row + slab * 16, tile.phase, sums[slab]);
 }

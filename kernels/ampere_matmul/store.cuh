@@ -8,6 +8,7 @@
 #pragma once
 
 #include "common/fusion/epilogue.cuh"
+#include "common/lined/phases.cuh"
 
 // See `IS_PAIRED` in factor.cuh.
 template <int COLUMNS, bool PAIRS_ROWS, bool PAIRS_COLUMNS>
@@ -34,14 +35,16 @@ class SlabStore {
   }
 
   // `sums` has four values for each strip of each product.
-  DEVICE void finish(Index first_row, const float* sums) const {
+  DEVICE void finish(Index first_row, Index phase, const float* sums) const {
     Place places[PASSES * TURNS];
     Epilogue::Inputs<VECTOR> inputs[PASSES * TURNS];
 #pragma unroll
     for (int run = 0; run < PASSES * TURNS; ++run) {
       const Index row = first_row + row_of(run / TURNS), column = column_of(run % TURNS);
-      places[run] = {row * p_.columns + first_column_ + column,
-                     row < p_.rows && column < COLUMNS && first_column_ + column < p_.columns};
+      const Index own = pixel_of_phase(p_, row, phase);
+      places[run] = {own * p_.columns + first_column_ + column,
+                     row < p_.rows && (PHASES == 1 || own >= 0) && column < COLUMNS &&
+                         first_column_ + column < p_.columns};
       if (!SPLIT) inputs[run] = Epilogue::fetch<VECTOR>(p_, places[run]);
     }
     stage(sums);

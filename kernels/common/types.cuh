@@ -88,7 +88,6 @@ enum class Feeding { gathered, copied, packed };
 // shared memory, or straight from its fragments by pairs of columns or of swapped rows.
 enum class Storing { boxes, runs, pairs, swapped };
 
-// What a factor of Hopper's product is: a matrix, a convolution's windows by their taps and
-// channels, its input channels by the filters' listed taps, or a batch's channels by all their
-// pixels.
+// What a product's factor is: a matrix, a convolution's windows by their taps and channels, its
+// input channels by the filters' listed taps, or a batch's channels by all their pixels.
 enum class Form { matrix, windows, filters, images };

@@ -1,16 +1,11 @@
 // One stage of a factor, from a tensor in any `Form` to swizzled lines of 128 bytes.
 //
 // Expects
-//   p.is_volume, p.channels, p.outputs,   for windows
-//   p.filter, p.stride, p.dilation,
-//   p.first_corner
-//   p.tap_pitch                           for filters
 //   p.image_pixels, p.image_padding       for images
 #pragma once
 
+#include "common/lined/windows.cuh"
 #include "hopper_matmul/store_boxes.cuh"
-
-DEVICE constexpr bool has_form(Form form) { return INPUT_FORM == form || WEIGHT_FORM == form; }
 
 // Loads the box whose first line is `line`, from element `first` of each line.
 template <Form FORM, bool TO_PAIR, class P>
@@ -19,26 +14,16 @@ DEVICE void load_lines(const P& p, const Delivery& to, const TensorMap& map, Ind
   if constexpr (FORM == Form::matrix) {
     load_box<TO_PAIR>(to, map, first, line);
   } else if constexpr (FORM == Form::filters) {
-    const int filter = take_digit(line, p.channels);
-    load_box<TO_PAIR>(to, map, first + ListedTap{p.listed_taps[line]}.element() * p.tap_pitch,
-                      filter);
+    const FilterLine own = find_filter_line(p, line);
+    load_box<TO_PAIR>(to, map, first + own.first, own.filter);
   } else if constexpr (FORM == Form::images) {
     const int pixel = take_digit(first, p.image_pixels);
     load_box<TO_PAIR>(to, map, pixel, line, first);
   } else {
-    const int channel = take_digit(first, p.channels);
     int corner[3];
     u16 tap[3];
-#pragma unroll
-    for (int axis = 2; axis >= 0; --axis) {
-      corner[axis] = take_digit(line, p.outputs(axis)) * p.stride(axis) + p.first_corner(axis);
-      if constexpr (has_form(Form::filters)) {
-        tap[axis] = ListedTap{p.listed_taps[first]}.offset(axis);
-      } else {
-        tap[axis] = take_digit(first, p.filter(axis)) * p.dilation(axis);
-      }
-    }
-    load_windows<TO_PAIR, bool(P::is_volume)>(to, map, channel, line, corner, tap);
+    const int channel = find_tap(p, first, tap), image = find_corner(p, line, corner);
+    load_windows<TO_PAIR, bool(P::is_volume)>(to, map, channel, image, corner, tap);
   }
 }
 

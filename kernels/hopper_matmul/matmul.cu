@@ -9,7 +9,7 @@
 // Expects
 //   p.rows, p.columns, p.depth, p.maps, TILE_ROWS, TILE_COLUMNS, STAGES, ALTERNATE, STORING
 //   SHARES_INPUT, SHARES_WEIGHT           what a cluster loads once
-//   INPUT_FORM, INPUT_TRANSPOSED, WEIGHT_FORM, WEIGHT_TRANSPOSED
+//   INPUT_TRANSPOSED, WEIGHT_TRANSPOSED
 //   INPUT_BOXES, p.input_box,             TMA's boxes in a stage, and the lines of each
 //   WEIGHT_BOXES, p.weight_box
 //   SHARES_DEPTH                          whether a cluster has one tile, and its items are stages

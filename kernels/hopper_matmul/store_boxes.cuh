@@ -9,7 +9,7 @@
 #pragma once
 
 #include "common/hopper/pipeline.cuh"
-#include "hopper_matmul/phases.cuh"
+#include "common/lined/phases.cuh"
 #include "ptx/tma.cuh"
 
 constexpr int LINE_BYTES = 128;

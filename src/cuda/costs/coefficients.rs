@@ -208,6 +208,8 @@ coefficients! {
         traffic,        // Bytes of memory for each of the tensors'
         few_warps,      // More, if each multiprocessor runs one warp
         adding_rate,    // A weight gradient's partial sums added in a cycle
+        window_digits, // Finding a window or a tap, in a product
+        window_copy, // More for each `cp.async` from a window
     }
     portable: PortableCosts {
         unit_rate,     // Whole units loaded in a cycle

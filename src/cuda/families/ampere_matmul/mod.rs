@@ -1,23 +1,26 @@
-//! Products by `cp.async` and `mma.sync`, on `ampere_matmul/matmul.cu`.
+//! Products and convolutions as products, by `cp.async` and `mma.sync`, on `ampere_matmul/matmul.cu`.
 
-mod gemm;
 mod search;
 mod tiles;
 
-use self::gemm::LinedGemm;
 pub use self::tiles::AmpereMatmulTiles;
 use super::common::factor::Factor;
+use super::common::lined::{LinedGemm, Reader, Source, pitch};
 use super::common::{
     Claim, Family, Offer, Sources, Target, ampere, common_power_of_two, embed, flat, unit_elements,
 };
-use crate::cuda::program::{Grid, Program};
+use crate::cuda::program::{Buffer, Grid, Program};
 use crate::error::require;
 use crate::problem::Problem;
 use crate::{Error, Result};
 
 impl Family for AmpereMatmulTiles {
-    const SOURCES: Sources =
-        embed!["ampere_matmul/factor.cuh", "ampere_matmul/matmul.cu", "ampere_matmul/store.cuh"];
+    const SOURCES: Sources = embed![
+        "ampere_matmul/factor.cuh",
+        "ampere_matmul/matmul.cu",
+        "ampere_matmul/source.cuh",
+        "ampere_matmul/store.cuh"
+    ];
 
     fn offer(problem: &Problem, target: Target) -> Offer<Self> {
         let Ok(product) = as_product(problem, target) else { return Offer::NONE };
@@ -43,30 +46,47 @@ impl Family for AmpereMatmulTiles {
 
 fn as_product(problem: &Problem, target: Target) -> Result<LinedGemm> {
     ampere::check(problem.numerics(), target)?;
-    LinedGemm::of(problem).ok_or(Error::Inapplicable("the tensors make no product"))
+    LinedGemm::of(problem, Reader::CpAsync, target)
+}
+
+/// Addresses are worked out for whole tiles, and for the stages past the last.
+const BEYOND: usize = 1024;
+
+/// Where a factor starts, the elements between its lines or pixels, and a bound on its offsets.
+fn lines_of(product: &LinedGemm, index: usize) -> Result<(Buffer, usize, usize)> {
+    let matrix = |lines: Factor| {
+        (lines.buffer, pitch(&lines), (lines.outer + BEYOND) * pitch(&lines).max(lines.depth))
+    };
+    Ok(match product.sources[index] {
+        Source::Matrix(factor) if product.transposed[index.min(1)] => matrix(factor.transposed()),
+        Source::Matrix(factor) | Source::Filters(factor, _) => matrix(factor),
+        Source::Windows(windows) => (windows.buffer, windows.pitch, windows.largest_index()),
+        Source::Images(_) => return Err(Error::Inapplicable("only TMA reads planes in place")),
+    })
 }
 
 fn program(product: &LinedGemm, tiles: &AmpereMatmulTiles, target: Target) -> Result<Program> {
-    let LinedGemm { numerics, epilogue, .. } = *product;
+    let numerics = product.numerics;
     let (stages, shared_bytes) = tiles.stages(product, target)?;
     let (split, [row_tiles, column_tiles]) = (tiles.split(product), tiles.counts(product));
-    let blocks = row_tiles * column_tiles * split.count;
+    let blocks = tiles.blocks(product);
     require(blocks < 1 << 31, "the grid is too large")?;
-    let mut program = product.copies.begin(target);
-    let partials = epilogue.reserve(&mut program, split.count)?;
-    // Addresses are worked out for whole tiles, and for the stages past the last.
-    let beyond = 1024;
-    let reaches =
-        product.lines.iter().map(|it| (it.outer + beyond) * it.layout.outer_stride.max(it.depth));
-    let largest =
-        reaches.fold(epilogue.largest_index(split.count) + beyond * product.columns, usize::max);
-    let mut launch = target.launch("ampere_matmul", "ampere_matmul/matmul.cu", numerics, largest);
+    let (mut program, epilogue, partials) = product.begin(split.count, target)?;
+    let lines = [lines_of(product, 0)?, lines_of(product, 1)?, lines_of(product, 2)?];
+    let result =
+        epilogue.largest_index(split.count) + BEYOND * product.phase_count() * product.columns;
+    let largest = lines.iter().map(|it| it.2).fold(result.max(product.depth), usize::max);
+    let name = format!("ampere_matmul{}", product.suffix);
+    let mut launch = target.launch(&name, "ampere_matmul/matmul.cu", numerics, largest);
     epilogue.describe(&mut launch, partials);
-    for (name, lines) in Factor::NAMES.iter().zip(&product.lines) {
-        launch
-            .pointer(name, "const Element", lines.buffer)
-            .value(&format!("{name}_pitch"), lines.layout.outer_stride);
+    product.describe(&mut launch);
+    for (name, (buffer, pitch, _)) in Factor::NAMES.iter().zip(lines) {
+        launch.pointer(name, "const Element", buffer).value(&format!("{name}_pitch"), pitch);
     }
+    if let Some(windows) = product.windows() {
+        launch.size_list("extent", &windows.sweeps.map(|sweep| sweep.size));
+    }
+    let across = column_tiles * product.phase_count();
     // A wave reads least when its tiles make a square.
     let band_rows = (2048 / tiles.rows).min(row_tiles);
     launch
@@ -76,22 +96,18 @@ fn program(product: &LinedGemm, tiles: &AmpereMatmulTiles, target: Target) -> Re
         .constant("ROW_WARPS", tiles.warps[0])
         .constant("STAGES", stages)
         .constant("RESIDENT_BLOCKS", tiles.resident)
-        .constant("INPUT_TRANSPOSED", product.transposed[0])
-        .constant("WEIGHT_TRANSPOSED", product.transposed[1])
         .constant("VECTOR", common_power_of_two(unit_elements(numerics), [product.columns]))
-        .value("rows", product.rows)
-        .value("columns", product.columns)
-        .value("depth", product.depth)
         .value("split_depth", split.steps * tiles.depth_units * unit_elements(numerics))
         .value("row_tiles", row_tiles)
         .value("band_rows", band_rows)
-        .value_divisor("band_tiles", band_rows * column_tiles)
-        .value_divisor("tiles", row_tiles * column_tiles);
+        .value_divisor("band_tiles", band_rows * across)
+        .value_divisor("column_tiles", column_tiles)
+        .value_divisor("tiles", row_tiles * across);
     program.launches.push(launch.finish(Grid::new(
         blocks,
         tiles.occupancy().threads(),
         shared_bytes,
     )));
-    epilogue.finish(&mut program, partials, target);
+    product.end(&mut program, &epilogue, partials, target);
     Ok(program)
 }

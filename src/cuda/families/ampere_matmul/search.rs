@@ -1,9 +1,9 @@
 //! Ranks a product's tiles by a model of their time.
 
-use super::gemm::LinedGemm;
 use super::tiles::AmpereMatmulTiles;
 use crate::Result;
 use crate::cuda::families::common::ampere::{BlockWork, StepWork};
+use crate::cuda::families::common::lined::{LinedGemm, Source};
 use crate::cuda::families::common::{Target, UNIT_BYTES, varied};
 
 /// Each keeps a multiprocessor's four schedulers equally busy.
@@ -55,6 +55,22 @@ fn shapes(product: &LinedGemm) -> Vec<AmpereMatmulTiles> {
     shapes
 }
 
+/// What a warp spends in a stage on finding its units in windows and filters.
+fn placing_cycles(product: &LinedGemm, tiles: &AmpereMatmulTiles, target: Target) -> f64 {
+    let costs = &target.costs.ampere;
+    let of = |factor: usize| {
+        let [lines, units] = tiles.copies(product)[factor].map(|count| count as f64);
+        // Whichever runs along the depth is found anew.
+        let found = if product.transposed[factor] { lines } else { units };
+        match product.sources[factor] {
+            Source::Windows(_) => costs.window_digits * found + costs.window_copy * lines * units,
+            Source::Filters(..) => costs.window_digits * found,
+            _ => 0.0,
+        }
+    };
+    of(0) + of(1)
+}
+
 pub fn cycles(product: &LinedGemm, tiles: &AmpereMatmulTiles, target: Target) -> Result<f64> {
     let (stages, _) = tiles.stages(product, target)?;
     let (costs, epilogue) = (&target.costs.ampere, &product.epilogue);
@@ -69,18 +85,20 @@ pub fn cycles(product: &LinedGemm, tiles: &AmpereMatmulTiles, target: Target) ->
     let step = StepWork {
         depth,
         bytes: narrowness * bytes,
-        issue: costs.line_copy * units / occupancy.threads() as f64 + rounding,
+        issue: costs.line_copy * units / occupancy.threads() as f64
+            + rounding
+            + placing_cycles(product, tiles, target),
         wavefronts: narrowness * units / 8.0,
         latency: (costs.latency + bytes / costs.stage_rate) / (stages as f64 - 1.0 - 1.0 / depth),
         wait: 0.0,
     };
     let stores = costs.slab_store * (occupancy.warps * warp.products()) as f64
         + target.epilogue_cycles(epilogue, tiles.rows * tiles.columns);
-    let work = BlockWork { occupancy, warp, steps: split.steps as f64, step, stores };
-    let blocks = tiles.counts(product).iter().product::<usize>() * split.count;
-    let bytes = (narrowness * epilogue.tensor_bytes as f64) as usize + epilogue.side_bytes();
-    Ok(work.cycles(blocks, bytes, target)
-        + product.copies.cycles(target)
+    let steps = split.steps as f64 / product.phase_count() as f64;
+    let work = BlockWork { occupancy, warp, steps, step, stores };
+    let bytes = (narrowness * (epilogue.tensor_bytes - product.skipped_bytes) as f64) as usize
+        + epilogue.side_bytes();
+    Ok(work.cycles(tiles.blocks(product), bytes, target)
         + target.second_pass_cycles(epilogue, false)
-        + target.adding_cycles(split.count, epilogue.sums()))
+        + product.other_cycles(split.count, target))
 }

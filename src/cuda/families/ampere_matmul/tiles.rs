@@ -2,10 +2,10 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::gemm::LinedGemm;
 use crate::Result;
 use crate::cuda::families::common::ampere::{Occupancy, WarpTile, swizzled_bytes};
-use crate::cuda::families::common::split_k::{Split, fewest_splits};
+use crate::cuda::families::common::lined::{LinedGemm, Source};
+use crate::cuda::families::common::split_k::Split;
 use crate::cuda::families::common::{Target, unit_elements};
 use crate::error::require;
 
@@ -42,8 +42,37 @@ impl AmpereMatmulTiles {
 
     pub fn split(&self, product: &LinedGemm) -> Split {
         let steps = product.depth.div_ceil(self.depth_units * unit_elements(product.numerics));
-        let fewest = fewest_splits(product.numerics, product.depth);
-        Split::new(steps, self.splits.max(fewest.min(product.epilogue.most_splits())))
+        product.split(steps, self.splits)
+    }
+
+    pub fn blocks(&self, product: &LinedGemm) -> usize {
+        let tiles = self.counts(product).iter().product::<usize>();
+        tiles * product.phase_count() * self.split(product).count
+    }
+
+    /// For each factor: the lines that a thread has in a stage, and its units in each.
+    pub fn copies(&self, product: &LinedGemm) -> [[usize; 2]; 2] {
+        let unit = unit_elements(product.numerics);
+        [0, 1].map(|factor| {
+            let outer = [self.rows, self.columns][factor];
+            let [lines, units] = match product.transposed[factor] {
+                true => [self.depth_units * unit, outer / unit],
+                false => [outer, self.depth_units],
+            };
+            let lanes = units.next_power_of_two().min(8);
+            [(lines * lanes).div_ceil(self.occupancy().threads()), units.div_ceil(lanes)]
+        })
+    }
+
+    /// A thread keeps the offset and the coordinates of each of its windows, or else of its taps,
+    /// and some addresses in the other factor.
+    fn window_registers(&self, product: &LinedGemm) -> usize {
+        let copies = self.copies(product);
+        let of = |factor: usize| match product.sources[factor] {
+            Source::Windows(_) => 3 * copies[factor][usize::from(product.transposed[factor])],
+            _ => copies[factor][0] / 2,
+        };
+        product.windows().map_or(0, |_| of(0) + of(1))
     }
 
     /// The ring's length and the block's shared memory, or why the tile cannot run.
@@ -61,7 +90,8 @@ impl AmpereMatmulTiles {
             (self.occupancy(), self.warp(product), product.epilogue.demands);
         let storing =
             8 * (2 + product.products + demands.terms.min(8) + demands.loaded_bytes.min(8));
-        occupancy.check_registers(4 * warp.products() + storing.max(8 * warp.loads() + 16) + 28)?;
+        let loading = 8 * warp.loads() + 16 + self.window_registers(product);
+        occupancy.check_registers(4 * warp.products() + storing.max(loading) + 28)?;
 
         let unit = unit_elements(product.numerics);
         let bytes = |outer: usize, transposed| match transposed {

@@ -9,6 +9,7 @@ pub mod flat;
 pub mod fusion;
 pub mod hopper;
 pub mod implicit_gemm;
+pub mod lined;
 pub mod packing;
 mod ranking;
 pub mod roll_call;
@@ -50,6 +51,9 @@ pub const SOURCES: Sources = embed![
     "common/implicit_gemm/conv.cuh",
     "common/implicit_gemm/gemm.cuh",
     "common/implicit_gemm/matmul.cuh",
+    "common/lined/finish_filters.cu",
+    "common/lined/phases.cuh",
+    "common/lined/windows.cuh",
     "common/packing/repack.cu",
     "common/split_k/add_parts.cuh",
     "common/split_k/finish.cu",

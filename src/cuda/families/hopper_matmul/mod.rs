@@ -1,33 +1,25 @@
 //! Products by TMA and `wgmma`, on `hopper_matmul/matmul.cu`.
 
-mod convolution;
-mod finish_filters;
-mod gemm;
-mod phases;
+mod maps;
 mod search;
-mod tensor;
 mod tiles;
-mod weight_grad;
-mod windows;
 
-use self::gemm::TmaGemm;
 pub use self::tiles::MatmulTiles;
 use self::tiles::Shared;
 use super::common::hopper::{self, LINE_BYTES};
+use super::common::lined::{LinedGemm, Reader};
 use super::common::roll_call::Work;
 use super::common::{
     Claim, Family, Offer, Sources, Target, UNIT_BYTES, WARPGROUP, common_power_of_two, embed, flat,
 };
+use crate::Result;
 use crate::cuda::program::{Grid, Program, TensorMap};
 use crate::problem::Problem;
-use crate::{Error, Result};
 
 impl Family for MatmulTiles {
     const SOURCES: Sources = embed![
-        "hopper_matmul/finish_filters.cu",
         "hopper_matmul/load.cuh",
         "hopper_matmul/matmul.cu",
-        "hopper_matmul/phases.cuh",
         "hopper_matmul/store_boxes.cuh",
         "hopper_matmul/store_runs.cuh",
         "hopper_matmul/swapped.cuh",
@@ -62,17 +54,12 @@ impl Family for MatmulTiles {
     }
 }
 
-fn as_product(problem: &Problem, target: Target) -> Result<TmaGemm> {
+fn as_product(problem: &Problem, target: Target) -> Result<LinedGemm> {
     hopper::check(problem.numerics(), target)?;
-    let product = match problem {
-        Problem::Conv(conv) => convolution::product(conv, target.sizes),
-        Problem::Matmul(matmul) => Some(TmaGemm::of_matmul(matmul)),
-        _ => None,
-    };
-    product.ok_or(Error::Inapplicable("the tensors make no product"))
+    LinedGemm::of(problem, Reader::Tma, target)
 }
 
-fn work(product: &TmaGemm, tiles: &MatmulTiles, target: Target) -> Work {
+fn work(product: &LinedGemm, tiles: &MatmulTiles, target: Target) -> Work {
     let [row_tiles, column_tiles] = tiles.counts(product);
     let cycles = search::kernel_cycles(product, tiles, target);
     if tiles.shares_depth(product, target) {
@@ -93,17 +80,13 @@ fn work(product: &TmaGemm, tiles: &MatmulTiles, target: Target) -> Work {
     }
 }
 
-fn program(product: &TmaGemm, tiles: &MatmulTiles, target: Target) -> Result<Program> {
-    let TmaGemm { numerics, mut epilogue, .. } = *product;
+fn program(product: &LinedGemm, tiles: &MatmulTiles, target: Target) -> Result<Program> {
+    let numerics = product.numerics;
     tiles.check(product)?;
     let room = tiles.room(product, target)?;
     let bytes = numerics.dtype.bytes();
     let split = tiles.split(product);
-    let mut program = product.copies.begin(target);
-    let partials = epilogue.reserve(&mut program, split.count)?;
-    if product.by_taps.is_some() && partials.is_none() {
-        epilogue = epilogue.diverted(program.reserve(epilogue.result_bytes()), epilogue.elements);
-    }
+    let (mut program, epilogue, partials) = product.begin(split.count, target)?;
     let [row_tiles, column_tiles] = tiles.counts(product);
     let (jobs, clusters) = (tiles.jobs(product), tiles.clusters(product, target));
     let (consumers, storing) = (tiles.consumers(), tiles.storing(product));
@@ -115,7 +98,8 @@ fn program(product: &TmaGemm, tiles: &MatmulTiles, target: Target) -> Result<Pro
     let work = work(product, tiles, target);
     let spans = [product.depth, channel_sums.elements(), work.items];
     let largest = spans.into_iter().fold(epilogue.largest_index(split.count), usize::max);
-    let mut launch = target.launch(product.name, "hopper_matmul/matmul.cu", numerics, largest);
+    let name = format!("hopper_matmul{}", product.suffix);
+    let mut launch = target.launch(&name, "hopper_matmul/matmul.cu", numerics, largest);
     epilogue.describe(&mut launch, partials);
     channel_sums.describe(&mut launch);
     product.describe(&mut launch);
@@ -149,7 +133,7 @@ fn program(product: &TmaGemm, tiles: &MatmulTiles, target: Target) -> Result<Pro
         false => (2048 / (product.rows.div_ceil(row_tiles))).clamp(1, row_tiles),
     };
     // L2 should drop first what will not be read from it again, or that crowds out the rest.
-    let reads_weight_once = row_tiles == 1 && !product.has_windows();
+    let reads_weight_once = row_tiles == 1 && product.windows().is_none();
     let stored_bytes = if partials.is_some() { 4 } else { bytes };
     hopper::define_wgmma(&mut launch, numerics, tiles.columns * product.products);
     launch
@@ -167,9 +151,6 @@ fn program(product: &TmaGemm, tiles: &MatmulTiles, target: Target) -> Result<Pro
         .constant("AHEAD", room.ahead)
         .constant("LOADED_UNITS", epilogue.demands.loaded_units)
         .constant("STORE_VECTOR", common_power_of_two(UNIT_BYTES / stored_bytes, [product.columns]))
-        .value("rows", product.rows)
-        .value("columns", product.columns)
-        .value("depth", product.depth)
         .constant("STORING", format!("Storing::{}", format!("{storing:?}").to_lowercase()))
         .value("input_box", box_of(0))
         .value("weight_box", box_of(1))
@@ -191,13 +172,7 @@ fn program(product: &TmaGemm, tiles: &MatmulTiles, target: Target) -> Result<Pro
     };
     work.describe(&mut program, &mut launch, grid, target);
     program.launches.push(launch.finish(grid));
-    match product.by_taps {
-        Some(sums) => {
-            program.launches.push(sums.finish(epilogue.sums_at(partials), split.count, target))
-        }
-        None => epilogue.finish(&mut program, partials, target),
-    }
+    product.end(&mut program, &epilogue, partials, target);
     channel_sums.finish(&mut program, target);
-    product.copies.end(&mut program, target);
     Ok(program)
 }

@@ -1,13 +1,13 @@
 //! Ranks a product's tiles by a model of their time.
 
-use super::gemm::{Source, TmaGemm};
 use super::tiles::{MatmulTiles, Shared, Storing, TILE_ROWS};
 use crate::cuda::families::common::hopper::{self, LINE_BYTES};
+use crate::cuda::families::common::lined::{LinedGemm, Source};
 use crate::cuda::families::common::{Target, slowest, varied};
 use crate::problem::ConvProblem;
 
 /// The most promising tiles with their cycles, best first.
-pub fn ranked(product: &TmaGemm, target: Target) -> Vec<(MatmulTiles, f64)> {
+pub fn ranked(product: &LinedGemm, target: Target) -> Vec<(MatmulTiles, f64)> {
     let tallest = product.rows.next_power_of_two().max(64);
     let mut all = Vec::new();
     for rows in TILE_ROWS.into_iter().filter(|&rows| rows <= tallest) {
@@ -56,7 +56,12 @@ pub fn on_flat_scale(cycles: f64, conv: &ConvProblem, target: Target) -> f64 {
 }
 
 /// The cycles for which a factor's stage keeps L2 busy, the way into a multiprocessor, and TMA.
-fn load_cycles(product: &TmaGemm, tiles: &MatmulTiles, factor: usize, target: Target) -> [f64; 3] {
+fn load_cycles(
+    product: &LinedGemm,
+    tiles: &MatmulTiles,
+    factor: usize,
+    target: Target,
+) -> [f64; 3] {
     let costs = &target.costs.hopper_matmul;
     let count = [tiles.rows.min(product.rows), tiles.loaded_columns(product)][factor];
     // A line that straddles two of L2's takes more requests.
@@ -86,7 +91,7 @@ fn load_cycles(product: &TmaGemm, tiles: &MatmulTiles, factor: usize, target: Ta
 }
 
 /// One step of the mainloop, while a share of the multiprocessors is `busy`.
-fn stage_cycles(product: &TmaGemm, tiles: &MatmulTiles, busy: f64, target: Target) -> f64 {
+fn stage_cycles(product: &LinedGemm, tiles: &MatmulTiles, busy: f64, target: Target) -> f64 {
     let costs = &target.costs.hopper_matmul;
     // A consumer that works alone cannot hide the loads of a swapped factor.
     let exposed = if product.swapped && tiles.alternate { costs.exposed_loads } else { 0.0 };
@@ -109,7 +114,7 @@ fn stage_cycles(product: &TmaGemm, tiles: &MatmulTiles, busy: f64, target: Targe
 }
 
 /// Storing one row of a tile.
-fn row_cycles(product: &TmaGemm, tiles: &MatmulTiles, target: Target) -> f64 {
+fn row_cycles(product: &LinedGemm, tiles: &MatmulTiles, target: Target) -> f64 {
     let (costs, bytes) = (&target.costs.hopper_matmul, product.numerics.dtype.bytes());
     let cutting = if tiles.row_alignment(product) >= 32 { 1.0 } else { costs.cut_sectors };
     let (stored_bytes, each) = match tiles.storing(product) {
@@ -133,7 +138,7 @@ fn row_cycles(product: &TmaGemm, tiles: &MatmulTiles, target: Target) -> f64 {
 }
 
 /// Moving the tensors. Each half of L2 has to get a line that its multiprocessors read.
-fn memory_cycles(product: &TmaGemm, tiles: &MatmulTiles, target: Target) -> f64 {
+fn memory_cycles(product: &LinedGemm, tiles: &MatmulTiles, target: Target) -> f64 {
     let (costs, epilogue) = (&target.costs.hopper_matmul, &product.epilogue);
     let [row_tiles, column_tiles] = tiles.counts(product);
     let read_again = [(0, column_tiles), (1, row_tiles)]
@@ -154,19 +159,17 @@ fn memory_cycles(product: &TmaGemm, tiles: &MatmulTiles, target: Target) -> f64 
 }
 
 /// A rough time of all the launches.
-pub fn cycles(product: &TmaGemm, tiles: &MatmulTiles, target: Target) -> f64 {
+pub fn cycles(product: &LinedGemm, tiles: &MatmulTiles, target: Target) -> f64 {
     let (costs, splits) = (&target.costs.hopper_matmul, tiles.split(product).count);
     costs.launch
         + kernel_cycles(product, tiles, target)
         + costs.cluster * (tiles.cluster() - 1) as f64
         + target.second_pass_cycles(&product.epilogue, tiles.can_carry(product, target))
-        + product.copies.cycles(target)
-        + product.by_taps.filter(|_| splits == 1).map_or(0.0, |sums| sums.unsplit_cycles(target))
-        + target.adding_cycles(splits, product.epilogue.sums())
+        + product.other_cycles(splits, target)
 }
 
 /// The busiest multiprocessor's products, loads and stores.
-pub fn kernel_cycles(product: &TmaGemm, tiles: &MatmulTiles, target: Target) -> f64 {
+pub fn kernel_cycles(product: &LinedGemm, tiles: &MatmulTiles, target: Target) -> f64 {
     let costs = &target.costs.hopper_matmul;
     let (jobs, clusters) = (tiles.jobs(product), tiles.clusters(product, target));
     let waves = jobs.div_ceil(clusters) as f64;

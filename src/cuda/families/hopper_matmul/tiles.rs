@@ -2,9 +2,9 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::gemm::{Source, TmaGemm};
 use crate::cuda::families::common::hopper::{BARRIER_BYTES, LINE_BYTES, MOST_STAGES};
-use crate::cuda::families::common::split_k::{Split, fewest_splits};
+use crate::cuda::families::common::lined::{LinedGemm, Source};
+use crate::cuda::families::common::split_k::Split;
 use crate::cuda::families::common::{Target, common_power_of_two};
 use crate::error::require;
 use crate::{Error, Result};
@@ -63,12 +63,12 @@ impl MatmulTiles {
         if self.shared == Shared::None { 1 } else { 2 }
     }
 
-    pub fn image_tiles(&self, product: &TmaGemm) -> usize {
+    pub fn image_tiles(&self, product: &LinedGemm) -> usize {
         (product.rows / product.images()).div_ceil(self.rows)
     }
 
     /// How many of a cluster's tiles cover the rows, and the columns.
-    pub fn counts(&self, product: &TmaGemm) -> [usize; 2] {
+    pub fn counts(&self, product: &LinedGemm) -> [usize; 2] {
         let doubled = |size, by| if self.shared == by { 2 * size } else { size };
         [
             (product.images() * self.image_tiles(product)).div_ceil(doubled(1, Shared::Weight)),
@@ -76,15 +76,13 @@ impl MatmulTiles {
         ]
     }
 
-    pub fn split(&self, product: &TmaGemm) -> Split {
+    pub fn split(&self, product: &LinedGemm) -> Split {
         let steps = (product.depth * product.numerics.dtype.bytes()).div_ceil(LINE_BYTES);
-        let fewest = fewest_splits(product.numerics, product.depth);
-        let wanted = self.splits.max(fewest.min(product.epilogue.most_splits()));
-        Split::new(steps, if product.phase_count() > 1 { 1 } else { wanted })
+        product.split(steps, self.splits)
     }
 
     /// The TMA boxes of the input, and of each weight. A shared factor needs one for each block.
-    pub fn boxes(&self, product: &TmaGemm) -> [usize; 2] {
+    pub fn boxes(&self, product: &LinedGemm) -> [usize; 2] {
         let halved =
             [self.shared == Shared::Input, self.shared == Shared::Weight && product.products == 1];
         let fewest = |i: usize| 1 + usize::from(halved[i]);
@@ -95,12 +93,12 @@ impl MatmulTiles {
     }
 
     /// Of all the weights. A transposed one comes in whole panels, of which the last may be part used.
-    pub fn loaded_columns(&self, product: &TmaGemm) -> usize {
+    pub fn loaded_columns(&self, product: &LinedGemm) -> usize {
         let panel = if product.transposed[1] { product.line() } else { 1 };
         self.columns.next_multiple_of(panel) * product.products
     }
 
-    pub fn storing(&self, product: &TmaGemm) -> Storing {
+    pub fn storing(&self, product: &LinedGemm) -> Storing {
         let epilogue = &product.epilogue;
         let needs_only_sums = !epilogue.wants_runs() && epilogue.demands.terms == 0;
         match () {
@@ -112,7 +110,7 @@ impl MatmulTiles {
     }
 
     /// Roughly. A lane has the terms and sums of eight channels beside its share of the tile.
-    pub fn spilled_registers(&self, product: &TmaGemm) -> usize {
+    pub fn spilled_registers(&self, product: &LinedGemm) -> usize {
         const SPARE_REGISTERS: usize = 176;
         let demands = product.epilogue.demands;
         let sharers = if self.alternate { 1 } else { self.consumers() };
@@ -126,12 +124,12 @@ impl MatmulTiles {
     }
 
     /// The bytes, up to a line, on which a tile's rows start in the result.
-    pub fn row_alignment(&self, product: &TmaGemm) -> usize {
+    pub fn row_alignment(&self, product: &LinedGemm) -> usize {
         let steps = [product.columns, self.columns.min(product.columns)];
         common_power_of_two(product.line(), steps) * product.numerics.dtype.bytes()
     }
 
-    pub fn stores_by_tma(&self, product: &TmaGemm) -> bool {
+    pub fn stores_by_tma(&self, product: &LinedGemm) -> bool {
         self.storing(product) == Storing::Boxes
             && self.split(product).count == 1
             && product.phase_count() == 1
@@ -140,19 +138,19 @@ impl MatmulTiles {
     }
 
     /// Whether each block has the same columns in all its tiles, and so the same terms and sums.
-    pub fn keeps_columns(&self, product: &TmaGemm, target: Target) -> bool {
+    pub fn keeps_columns(&self, product: &LinedGemm, target: Target) -> bool {
         let (epilogue, [_, column_tiles]) = (&product.epilogue, self.counts(product));
         self.storing(product) == Storing::Runs
             && (epilogue.fusion.may_need_own_pass() || epilogue.demands.terms > 0)
             && column_tiles * self.cluster() <= target.gpu.multiprocessors
     }
 
-    pub fn can_carry(&self, product: &TmaGemm, target: Target) -> bool {
+    pub fn can_carry(&self, product: &LinedGemm, target: Target) -> bool {
         self.keeps_columns(product, target) && product.epilogue.may_be_carried()
     }
 
     /// Divides shared memory between the stages and the stores.
-    pub fn room(&self, product: &TmaGemm, target: Target) -> Result<Room> {
+    pub fn room(&self, product: &LinedGemm, target: Target) -> Result<Room> {
         let stage_bytes = (self.rows + self.loaded_columns(product)) * LINE_BYTES;
         let with = |slots: usize, ahead| {
             let fixed = self.consumers() * 4 * slots * SLOT_BYTES + BARRIER_BYTES;
@@ -180,26 +178,26 @@ impl MatmulTiles {
         require(room.stages >= 3, "the tile leaves too few stages").map(|()| room)
     }
 
-    pub fn jobs(&self, product: &TmaGemm) -> usize {
+    pub fn jobs(&self, product: &LinedGemm) -> usize {
         self.counts(product).iter().product::<usize>() * self.split(product).count
     }
 
     /// Whether each cluster has one split of one tile, and takes its stages in turns with the other
     /// splits. Stages that lay side by side in a factor's lines would share their pages of memory.
-    pub fn shares_depth(&self, product: &TmaGemm, target: Target) -> bool {
+    pub fn shares_depth(&self, product: &LinedGemm, target: Target) -> bool {
         self.split(product).count > 1
             && product.transposed == [true; 2]
             && self.jobs(product) == self.clusters(product, target)
     }
 
     /// The clusters of the persistent grid.
-    pub fn clusters(&self, product: &TmaGemm, target: Target) -> usize {
+    pub fn clusters(&self, product: &LinedGemm, target: Target) -> usize {
         let step = if self.keeps_columns(product, target) { self.counts(product)[1] } else { 1 };
         let room = (target.gpu.multiprocessors / self.cluster()).max(1);
         self.jobs(product).min(room / step * step)
     }
 
-    pub fn check(&self, product: &TmaGemm) -> Result<()> {
+    pub fn check(&self, product: &LinedGemm) -> Result<()> {
         require(
             TILE_ROWS.contains(&self.rows) && (8..=256).contains(&self.columns),
             "no such tile",

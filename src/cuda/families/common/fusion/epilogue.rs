@@ -236,5 +236,5 @@ impl Epilogue {
 #[derive(Debug, Clone, Copy)]
 pub struct Partials {
     buffer: Buffer,
-    splits: usize,
+    pub splits: usize,
 }

@@ -5,5 +5,5 @@ mod epilogue;
 mod steps;
 
 pub use self::channel_sums::ChannelSums;
-pub use self::epilogue::Epilogue;
+pub use self::epilogue::{Epilogue, Partials};
 pub use self::steps::{Demands, Returned, StepsCode};

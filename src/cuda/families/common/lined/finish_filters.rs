@@ -1,11 +1,9 @@
-//! The host's side of `hopper_matmul/finish_filters.cu`, which puts a weight gradient in PyTorch's order.
+//! The host's side of `common/lined/finish_filters.cu`, which puts a weight gradient in PyTorch's order.
 
 use crate::cuda::families::common::{Target, UNIT_BYTES, common_power_of_two, unit_elements};
 use crate::cuda::program::{Buffer, Grid, Launch};
 use crate::problem::{Numerics, Operand};
 
-/// A line of each must fit in shared memory.
-pub const MOST_TAPS: usize = 384;
 const MOST_WARPS: usize = 16;
 
 /// Sums `[filter, tap, padded channel]` for a result `[filter, channel, tap]`.
@@ -19,6 +17,11 @@ pub struct SumsByTaps {
 }
 
 impl SumsByTaps {
+    /// A line of each, of a warp's units and one more, must fit in shared memory.
+    pub fn most_taps(target: Target) -> usize {
+        (target.gpu.shared_bytes / (33 * UNIT_BYTES)).min(384)
+    }
+
     pub fn elements(&self) -> usize {
         self.filters * self.taps * self.padded_channels
     }
@@ -35,7 +38,7 @@ impl SumsByTaps {
         let unit = unit_elements(numerics);
         let block_channels = 32 * if splits > 1 { 4 } else { unit };
         let channel_blocks = channels.div_ceil(block_channels);
-        let file = "hopper_matmul/finish_filters.cu";
+        let file = "common/lined/finish_filters.cu";
         let mut launch = target.launch("finish_filters", file, numerics, splits * self.elements());
         launch
             .constant("SPLIT", splits > 1)

@@ -1,4 +1,4 @@
-//! The host's side of `hopper_matmul/phases.cuh`: the taps that reach each phase of a data gradient.
+//! The host's side of `common/lined/phases.cuh`: the taps that reach each phase of a data gradient.
 
 use super::windows::Sweep;
 use crate::cuda::program::{LaunchBuilder, WindowAxis};

@@ -1,6 +1,5 @@
-//! A convolution's windows, as TMA's im2col mode gathers them from a channels-last tensor.
+//! A convolution's windows, as they are gathered from a channels-last tensor.
 
-use crate::cuda::families::common::hopper::line_elements;
 use crate::cuda::program::{Buffer, LaunchBuilder, WindowAxis};
 use crate::problem::{Axis, Numerics};
 
@@ -40,13 +39,15 @@ pub struct Windows {
     pub numerics: Numerics,
     pub batch: usize,
     pub channels: usize,
+    /// The length of each tap in the matrix.
+    pub padded_channels: usize,
     /// The elements from one pixel to the next.
     pub pitch: usize,
     pub sweeps: [Sweep; 3],
 }
 
 impl Windows {
-    /// Whether they are within the limits of the mode.
+    /// Whether they are within the limits of TMA's im2col mode, which `cp.async` keeps to as well.
     pub fn are_readable(&self) -> bool {
         let limit = if self.is_volume() { 16 } else { 128 };
         let is_modest = |sweep: &Sweep| {
@@ -67,9 +68,13 @@ impl Windows {
         self.batch * self.sweeps.iter().map(Sweep::count).product::<usize>()
     }
 
-    /// The length of each tap in the matrix, which is whole lines. TMA fills them up with zeros.
-    pub fn padded_channels(&self) -> usize {
-        self.channels.next_multiple_of(line_elements(self.numerics))
+    /// A bound on the offsets of its windows' elements, be they inside the tensor or not.
+    pub fn largest_index(&self) -> usize {
+        let padded = self.sweeps.map(|Sweep { size, corners, filter, dilation }| {
+            size + corners.lower.unsigned_abs() + corners.upper.unsigned_abs() + filter * dilation
+                - dilation
+        });
+        padded.into_iter().fold(self.batch * self.pitch, usize::saturating_mul)
     }
 
     /// The tensor's extents, innermost first.
@@ -93,7 +98,7 @@ impl Windows {
         let each = |value: fn(&Sweep) -> usize| self.sweeps.each_ref().map(value);
         launch
             .fixed("is_volume", self.is_volume().into())
-            .fixed("channels", self.padded_channels())
+            .fixed("channels", self.padded_channels)
             .divisor_list("outputs", &each(Sweep::count))
             .fixed_list("filter", &each(|sweep| sweep.filter))
             .fixed_list("stride", &each(|sweep| sweep.corners.step))

@@ -1,54 +1,59 @@
 //! A weight gradient as one product over the pixels: the output's gradient by the input's windows.
 //!
-//! A tensor that TMA cannot read is copied first, and the result is put in the weight's order last.
+//! A tensor that cannot be read in place is copied first, and the result is put in the weight's order last.
 //! That pays where the channels are many, and unlike the flat form multiplies no padding.
 
 use std::cmp::Reverse;
 
-use super::finish_filters::{MOST_TAPS, SumsByTaps};
-use super::gemm::{GemmSide, Images, Source, TmaGemm, is_readable};
+use super::finish_filters::SumsByTaps;
+use super::gemm::{GemmSide, Images, LinedGemm, Source};
+use super::reader::Reader;
 use super::tensor::windows_of;
-use super::windows::Sweep;
+use super::windows::{Sweep, Windows};
 use crate::backend::Sizes;
 use crate::cuda::families::common::conv_tensor::ConvTensor;
+use crate::cuda::families::common::factor::Factor;
 use crate::cuda::families::common::fusion::Epilogue;
 use crate::cuda::families::common::hopper::line_elements;
 use crate::cuda::families::common::packing::{Copies, Matrix};
 use crate::cuda::families::common::split_k::fewest_splits;
-use crate::cuda::families::common::{UNIT_BYTES, unit_elements};
+use crate::cuda::families::common::{Target, UNIT_BYTES, unit_elements};
 use crate::problem::{Axis, ConvLayout, ConvProblem};
 
 /// Copying an element takes as long as this many products with it.
 const COPY_PRODUCTS: f64 = 560.0;
 
-pub fn product(conv: &ConvProblem, sizes: Sizes) -> Option<TmaGemm> {
-    let product = with_gradient_transposed(conv).or_else(|| by_filters(conv, sizes))?;
+pub fn product(conv: &ConvProblem, reader: Reader, target: Target) -> Option<LinedGemm> {
+    let product =
+        with_gradient_transposed(conv, reader).or_else(|| by_filters(conv, reader, target))?;
     // Copies must not take the room of the sums, or of the splits that keep them accurate.
-    let TmaGemm { epilogue, by_taps, .. } = &product;
+    let LinedGemm { epilogue, by_taps, .. } = &product;
     let has_room = epilogue.most_splits() >= fewest_splits(conv.numerics, product.depth)
         && (by_taps.is_none() || epilogue.result_bytes() + 256 <= epilogue.workspace_limit);
     (has_room || (product.copies.bytes() == 0 && by_taps.is_none())).then_some(product)
 }
 
 /// The sums are `[filter, tap, channel]`.
-fn by_filters(conv: &ConvProblem, sizes: Sizes) -> Option<TmaGemm> {
+fn by_filters(conv: &ConvProblem, reader: Reader, target: Target) -> Option<LinedGemm> {
     let [input, weight, gradient] = ConvTensor::all(conv);
     let numerics = conv.numerics;
     let mut copies = Copies::default();
-    let [gradient_images, input_images] = images(conv, sizes);
+    let [gradient_images, input_images] =
+        if reader == Reader::Tma { images(conv, target.sizes) } else { [None; 2] };
     let input = match input_images {
         Some(images) => GemmSide::of_images(images),
-        None => input_side(conv, &input, &mut copies)?,
+        None => input_side(conv, reader, &input, &mut copies)?,
     };
     let gradient = (gradient_images.map(GemmSide::of_images))
-        .or_else(|| in_place(&gradient.pixels(), !numerics.tf32))
-        .unwrap_or_else(|| copied(conv, &gradient.pixels(), &mut copies));
+        .or_else(|| in_place(reader, &gradient.pixels(), reader.transposes(numerics)))
+        .unwrap_or_else(|| copied(conv, reader, &gradient.pixels(), &mut copies));
 
     let (filters, taps, channels) = (conv.out_channels, conv.taps(), conv.in_channels);
     let padded_channels = input.outer / taps;
     let (mut epilogue, mut by_taps) = (Epilogue::of_conv(conv), None);
     let needs_reordering = !weight.is_channels_last() || padded_channels != channels;
-    if needs_reordering && weight.is_dense([4, 3, 2, 1, 0]) && taps <= MOST_TAPS {
+    if needs_reordering && weight.is_dense([4, 3, 2, 1, 0]) && taps <= SumsByTaps::most_taps(target)
+    {
         by_taps = Some(SumsByTaps { numerics, filters, taps, channels, padded_channels });
         epilogue.elements = filters * input.outer;
     } else if needs_reordering {
@@ -58,24 +63,28 @@ fn by_filters(conv: &ConvProblem, sizes: Sizes) -> Option<TmaGemm> {
         epilogue = reordered(&epilogue, &weight, strides, filters * input.outer, &mut copies);
     }
     let pixels = gradient_images.map_or(conv.output_pixels(), |images| images.padded_pixels);
-    let product = TmaGemm::new(numerics, &[gradient, input], conv.batch * pixels, epilogue, copies);
-    Some(TmaGemm { by_taps, ..product })
+    let product =
+        LinedGemm::new(reader, numerics, &[gradient, input], conv.batch * pixels, epilogue, copies);
+    Some(LinedGemm { by_taps, ..product })
 }
 
-/// Only one TF32 factor can be read transposed. Where that had better be the output's gradient,
+/// `wgmma` reads only one TF32 factor transposed. Where that had better be the output's gradient,
 /// because the input is the smaller copy, the sums are `[channel, filter]`.
-fn with_gradient_transposed(conv: &ConvProblem) -> Option<TmaGemm> {
+fn with_gradient_transposed(conv: &ConvProblem, reader: Reader) -> Option<LinedGemm> {
     let [input, weight, gradient] = ConvTensor::all(conv);
     let (filters, channels) = (conv.out_channels, conv.in_channels);
-    let suits = conv.numerics.tf32 && filters.is_multiple_of(2) && 2 * filters > 3 * channels;
-    let gradient = in_place(&gradient.pixels(), true).filter(|side| suits && side.transposed)?;
+    let suits = !reader.transposes(conv.numerics)
+        && filters.is_multiple_of(2)
+        && 2 * filters > 3 * channels;
+    let gradient =
+        in_place(reader, &gradient.pixels(), true).filter(|side| suits && side.transposed)?;
     let mut copies = Copies::default();
-    let input = copied(conv, &sampled(conv, &input)?, &mut copies);
+    let input = copied(conv, reader, &sampled(conv, &input)?, &mut copies);
     let strides = [1, filters, 0, 0, 0];
     let epilogue =
         reordered(&Epilogue::of_conv(conv), &weight, strides, filters * channels, &mut copies);
     let depth = conv.batch * conv.output_pixels();
-    Some(TmaGemm::new(conv.numerics, &[input, gradient], depth, epilogue, copies))
+    Some(LinedGemm::new(reader, conv.numerics, &[input, gradient], depth, epilogue, copies))
 }
 
 /// The planes of the output's gradient and of the input, where they are best read in place.
@@ -110,35 +119,41 @@ fn sampled(conv: &ConvProblem, input: &ConvTensor) -> Option<Matrix> {
     conv.axes.iter().all(|axis| (axis.filter, axis.padding) == (1, 0)).then(|| sampled.pixels())
 }
 
-fn input_side(conv: &ConvProblem, input: &ConvTensor, copies: &mut Copies) -> Option<GemmSide> {
+fn input_side(
+    conv: &ConvProblem,
+    reader: Reader,
+    input: &ConvTensor,
+    copies: &mut Copies,
+) -> Option<GemmSide> {
     let sweeps = conv.axes.each_ref().map(Sweep::of);
-    let by_depth = |windows| {
-        let outer = conv.taps() * conv.in_channels.next_multiple_of(line_elements(conv.numerics));
+    let by_depth = |windows: Windows| {
+        let outer = conv.taps() * windows.padded_channels;
         GemmSide { source: Source::Windows(windows), transposed: true, outer }
     };
-    let windows = input.windows(sweeps).map(by_depth);
+    let windows = input.windows(reader, sweeps).map(by_depth);
     if let Some(pixels) = sampled(conv, input) {
         // The result of swapped factors is stored in pairs of channels.
-        let may_transpose = !conv.numerics.tf32 || conv.in_channels.is_multiple_of(2);
-        let direct = in_place(&pixels, may_transpose).or(windows);
-        return Some(direct.unwrap_or_else(|| copied(conv, &pixels, copies)));
+        let may_transpose = reader.transposes(conv.numerics) || conv.in_channels.is_multiple_of(2);
+        let direct = in_place(reader, &pixels, may_transpose).or(windows);
+        return Some(direct.unwrap_or_else(|| copied(conv, reader, &pixels, copies)));
     }
     windows.or_else(|| {
         let copy = copies.pack(&input.pixels(), false, unit_elements(conv.numerics));
-        windows_of(&copy, conv.batch, sweeps).map(by_depth)
+        windows_of(reader, &Factor { depth: copy.layout.outer_stride, ..copy }, conv.batch, sweeps)
+            .map(by_depth)
     })
 }
 
-fn in_place(pixels: &Matrix, may_transpose: bool) -> Option<GemmSide> {
+fn in_place(reader: Reader, pixels: &Matrix, may_transpose: bool) -> Option<GemmSide> {
     let factor = pixels.as_factor()?.transposed();
     let suits =
-        |&transposed: &bool| (may_transpose || !transposed) && is_readable(&factor, transposed);
+        |&transposed: &bool| (may_transpose || !transposed) && reader.reads(&factor, transposed);
     [false, true].into_iter().find(suits).map(|transposed| GemmSide::of(factor, transposed))
 }
 
-/// A copy keeps the order that the tensor has, if `wgmma` can transpose it.
-fn copied(conv: &ConvProblem, pixels: &Matrix, copies: &mut Copies) -> GemmSide {
-    let pixels_adjoin = conv.numerics.tf32 || pixels.rows_adjoin();
+/// A copy keeps the order that the tensor has, if it can be read transposed.
+fn copied(conv: &ConvProblem, reader: Reader, pixels: &Matrix, copies: &mut Copies) -> GemmSide {
+    let pixels_adjoin = !reader.transposes(conv.numerics) || pixels.rows_adjoin();
     let copy = copies.pack(pixels, pixels_adjoin, unit_elements(conv.numerics));
     GemmSide::of(copy.transposed(), !pixels_adjoin)
 }
