@@ -1,33 +1,35 @@
 // A convolution's forward pass or data gradient over flat pixels, by `wgmma`.
 //
-// A stage of the source is `[unit][pixel][16 bytes]`, which is `wgmma`'s unswizzled layout, so each
-// tap reads the same stage through a descriptor that starts `shift` pixels later. The weights,
-// packed by pack_weights.cu, come by bulk copy through a ring of their own, or stay if RESIDENT.
+// Every tap reads the same stage of the source: see stages.cuh. The weights come through a ring of
+// their own, or stay if RESIDENT.
 //
 // Blocks are persistent. Two consumer warpgroups split a tile's rows or its pixels, or take tiles
 // in turns. In each of TEAMS producer warpgroups, three warps gather every TEAMS-th stage. With no
-// teams, pack_pixels.cu has gathered the source, and it comes by bulk copy too.
+// teams, the copy engine brings the source.
 //
 // Expects
-//   SOURCE_PITCH                          the units between the lines of a stage of the source
 //   SOURCE_STAGES, WEIGHT_STAGES, RESIDENT, TEAMS, CONSUMER_REGISTERS, PRODUCER_REGISTERS
 //   HAS_PROLOGUE, PrologueSteps           applied by the gathers
-#include "common/flat/tile_store.cuh"
 #include "common/hopper/share.cuh"
-#include "ptx/tma.cuh"
+#include "hopper_conv/stages.cuh"
 
 constexpr bool ALTERNATE = SHARING == Sharing::turns;
 constexpr int TEAM_THREADS = 96;
-constexpr int SOURCE_BYTES = UNITS * SOURCE_PITCH * sizeof(Unit);
-constexpr int TAP_BYTES = UNITS * TILE_ROWS * sizeof(Unit);
-constexpr int WEIGHT_BYTES = STAGE_TAPS * TAP_BYTES;
-constexpr int WEIGHTS_AT = SOURCE_STAGES * SOURCE_BYTES;
-constexpr int STAGING_AT = WEIGHTS_AT + WEIGHT_STAGES * WEIGHT_BYTES;
+constexpr int SOURCE_AT = WEIGHT_STAGES * WEIGHT_BYTES;
+constexpr int STAGING_AT = SOURCE_AT + SOURCE_STAGES * SOURCE_BYTES;
 constexpr int STAGING_BYTES = Scatter<Target, Stored>::STAGING_BYTES;
 static_assert(STAGING_AT + 2 * STAGING_BYTES + BARRIER_BYTES <= SHARED_BYTES, "the rings must fit");
 
 using SourceRing = Ring<SOURCE_STAGES>;
 using WeightRing = Ring<WEIGHT_STAGES, SourceRing::END>;
+
+DEVICE u32 address_of(const SourceRing& ring) {
+  return shared_address(shared_memory()) + SOURCE_AT + ring.stage * SOURCE_BYTES;
+}
+
+DEVICE u32 address_of(const WeightRing& ring) {
+  return shared_address(shared_memory()) + ring.stage * WEIGHT_BYTES;
+}
 
 DEVICE void load_weights(const Params& p) {
   await_prior_grid();
@@ -37,9 +39,7 @@ DEVICE void load_weights(const Params& p) {
     job.for_each_chunk([&](int chunk) {
       job.for_each_tap_group(chunk, [&](int taps) {
         ring.await_empty();
-        barrier_arrive_expecting(ring.full(), WEIGHT_BYTES);
-        load_bulk(shared_address(shared_memory()) + WEIGHTS_AT + ring.stage * WEIGHT_BYTES,
-                  job.packed_weights(p, chunk, taps), WEIGHT_BYTES, ring.full());
+        load_weight_stage(p, job, chunk, taps, address_of(ring), ring.full());
         ring.advance();
       });
     });
@@ -48,20 +48,13 @@ DEVICE void load_weights(const Params& p) {
 }
 
 DEVICE void load_source(const Params& p) {
-  await_prior_grid();
+  if (!MAPS_SOURCE) await_prior_grid();
   SourceRing ring;
   for (Share share(p); share.has_item(p); share.advance(p)) {
     const Job job(p, share.item);
     job.for_each_chunk([&](int chunk) {
-      const Unit* pixels = job.packed_source(p, chunk);
-      const u32 stage = shared_address(shared_memory()) + ring.stage * SOURCE_BYTES;
       ring.await_empty();
-      barrier_arrive_expecting(ring.full(), UNITS * STAGE_PIXELS * sizeof(Unit));
-#pragma unroll
-      for (int unit = 0; unit < UNITS; ++unit) {
-        load_bulk(stage + unit * SOURCE_PITCH * sizeof(Unit), pixels + unit * p.packed_pixels,
-                  STAGE_PIXELS * sizeof(Unit), ring.full());
-      }
+      load_source_stage(p, job, chunk, address_of(ring), ring.full());
       ring.advance();
     });
   }
@@ -82,8 +75,9 @@ DEVICE void gather_source(const Params& p, int team) {
         gather.apply<Fusion<PrologueSteps>>(p, p.source, job.group, first_pixel, unit_of);
 #endif
         ring.await_empty();
-        gather.stash(reinterpret_cast<Unit*>(shared_memory() + ring.stage * SOURCE_BYTES),
-                     SOURCE_PITCH);
+        gather.stash(
+            reinterpret_cast<Unit*>(shared_memory() + SOURCE_AT + ring.stage * SOURCE_BYTES),
+            SOURCE_PITCH);
         publish(ring.full());
       }
       ring.advance();
@@ -92,9 +86,7 @@ DEVICE void gather_source(const Params& p, int team) {
   }
 }
 
-DEVICE void multiply_taps(const Params& p, Sums& sums, u32 weights, u32 source, int group) {
-  const auto a = Descriptor::of(weights, TILE_ROWS * sizeof(Unit), 128, false);
-  const auto b = Descriptor::of(source, SOURCE_PITCH * sizeof(Unit), 128, false);
+DEVICE void multiply_taps(const Params& p, Sums& sums, const Factors& factors, int group) {
   wgmma_begin();
 #pragma unroll
   for (int tap = 0; tap < STAGE_TAPS; ++tap) {
@@ -103,9 +95,8 @@ DEVICE void multiply_taps(const Params& p, Sums& sums, u32 weights, u32 source, 
     for (int unit = 0; unit < UNITS; unit += 2) {
 #pragma unroll
       for (int block = 0; block < ROW_BLOCKS; ++block) {
-        wgmma<Factor, false, false>(sums[block],
-                                    a.at((tap * UNITS + unit) * TILE_ROWS + block * 64),
-                                    b.at(unit * SOURCE_PITCH + shift));
+        wgmma<Factor, WEIGHTS_TRANSPOSED, false>(sums[block], factors.weights(tap, unit, block),
+                                                 factors.source(shift, unit));
       }
     }
   }
@@ -115,7 +106,6 @@ DEVICE void multiply_taps(const Params& p, Sums& sums, u32 weights, u32 source, 
 DEVICE void consume(const Params& p, int consumer) {
   TileStore<FINISHES_RUNS> out(p, shared_memory() + STAGING_AT + consumer * STAGING_BYTES,
                                consumer);
-  const u32 shared = shared_address(shared_memory());
   SourceRing source;
   WeightRing weights;
   Turns turns(consumer);
@@ -131,6 +121,7 @@ DEVICE void consume(const Params& p, int consumer) {
     }
     if (RESIDENT) weights = {};
     out.begin(job);
+    const int pixel = out.pixel + skipped_pixels(p, job);
     Sums sums = {};
     pin_registers(sums);
     if (ALTERNATE) turns.await();
@@ -143,9 +134,8 @@ DEVICE void consume(const Params& p, int consumer) {
       source.await_full();
       job.for_each_tap_group(chunk, [&](int group) {
         weights.await_full();
-        multiply_taps(p, sums,
-                      shared + WEIGHTS_AT + weights.stage * WEIGHT_BYTES + out.row * sizeof(Unit),
-                      shared + source.stage * SOURCE_BYTES + out.pixel * sizeof(Unit), group);
+        multiply_taps(p, sums, Factors(address_of(weights), out.row, address_of(source), pixel),
+                      group);
         wgmma_wait<1>();
         used_source.settle();
         used_weights.settle();
@@ -173,13 +163,14 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
   const int warp = uniform_warp_index();
   if (threadIdx.x == 0) {
     constexpr int READERS = ALTERNATE ? 4 : 8;
+    prefetch_maps(p);
     Turns::init();
     Share::init();
     SourceRing::init(TEAMS == 0 ? 1 : TEAM_THREADS, READERS);
     WeightRing::init(1, READERS);
   }
   __syncthreads();
-  follow_own_grid();
+  MAPS_WEIGHTS ? await_prior_grid() : follow_own_grid();
   release_next_grid();
 
   if (warp < 8) {
@@ -194,7 +185,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
     } else if (TEAMS != 1 && warp == (TEAMS == 0 ? 9 : 15)) {
       attend_roll_call(p);
     } else if constexpr (TEAMS == 0) {
-      if (threadIdx.x == 8 * 32) load_source(p);
+      if (MAPS_SOURCE ? warp == 8 : threadIdx.x == 8 * 32) load_source(p);
     } else {
       gather_source(p, warp / 4 - 2);
     }

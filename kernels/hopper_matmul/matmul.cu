@@ -4,14 +4,14 @@
 // bytes of depth for every row and column of the tile. Each consumer warpgroup multiplies
 // ROW_BLOCKS blocks of 64 rows by all the tile's columns, or, if ALTERNATE, owns every other tile.
 // A gate's two weights lie one after the other in the stage, and are one instruction's operand.
-// The two blocks of a cluster take neighbouring tiles, and each loads half of what they share.
+// The blocks of a cluster take neighbouring tiles, and each loads a part of what they share.
 //
 // Expects
 //   p.rows, p.columns, p.depth, p.maps, TILE_ROWS, TILE_COLUMNS, STAGES, ALTERNATE, STORING
-//   SHARES_INPUT, SHARES_WEIGHT           what a cluster loads once
 //   INPUT_TRANSPOSED, WEIGHT_TRANSPOSED
-//   INPUT_BOXES, p.input_box,             TMA's boxes in a stage, and the lines of each
+//   INPUT_BOXES, p.input_box,             TMA's boxes in a stage, and the outer indices of each
 //   WEIGHT_BOXES, p.weight_box
+//   WEIGHT_PANEL                          the elements of its lines
 //   SHARES_DEPTH                          whether a cluster has one tile, and its items are stages
 //   p.tiles, p.row_tiles, p.band_rows, p.band_tiles, p.split_depth
 //   p.image_rows, p.image_tiles           for steps that tell images apart
@@ -30,10 +30,10 @@ constexpr int ROW_BLOCKS = ceil_div(TILE_ROWS, 64) / SHARERS;
 constexpr int TILE_DEPTH = LINE_BYTES / sizeof(Element);
 constexpr int INPUT_BYTES = TILE_ROWS * LINE_BYTES;
 constexpr int WEIGHT_BYTES =
-    (WEIGHT_TRANSPOSED ? WEIGHT_BOXES * TILE_DEPTH : TILE_COLUMNS) * LINE_BYTES;
+    (WEIGHT_TRANSPOSED ? WEIGHT_BOXES * WEIGHT_PANEL : TILE_COLUMNS) * LINE_BYTES;
 constexpr int STAGE_BYTES = INPUT_BYTES + PRODUCTS * WEIGHT_BYTES;
-// A transposed factor comes in square panels, of TILE_DEPTH lines.
-constexpr int PANEL_BYTES = TILE_DEPTH * LINE_BYTES;
+// A transposed factor comes in panels of TILE_DEPTH lines. The weight's may be narrow.
+constexpr int WEIGHT_LINE = WEIGHT_PANEL * sizeof(Element);
 static_assert(STAGES * STAGE_BYTES + CONSUMERS * 4 * STORE_SLOTS * SLOT_BYTES + BARRIER_BYTES <=
                   SHARED_BYTES,
               "the stages and the stores' slots must fit");
@@ -64,15 +64,14 @@ struct Tile {
 // Tiles go down a band of rows before they go across, so that a wave's factors stay in L2.
 template <class P>
 DEVICE Tile tile_of(const P& p, const Job& job) {
-  const int rank = blockIdx.x % CLUSTER;
   Index split = job.share.item;
   Index index = take_digit(split, p.tiles);
   const Index band = index / p.band_tiles;
   index -= band * Index(p.band_tiles);
   const Index height = smaller<Index>(p.band_rows, p.row_tiles - band * p.band_rows);
   Index row = band * p.band_rows + index % height, column = index / height;
-  if (SHARES_WEIGHT) row = 2 * row + rank;
-  if (SHARES_INPUT) column = 2 * column + rank;
+  row = row * WEIGHT_SHARERS + row_in_cluster();
+  column = column * INPUT_SHARERS + column_in_cluster();
   Index begin = split * p.split_depth, end = smaller<Index>(begin + p.split_depth, p.depth);
   if constexpr (PHASES > 1) begin = p.phase_depths[job.phase], end = p.phase_depths[job.phase + 1];
   // For steps that tell images apart, each image starts a tile.
@@ -128,18 +127,18 @@ DEVICE void produce(const Params& p) {
 #pragma unroll
       for (int n = 0; n < PRODUCTS; ++n) {
         const Delivery to = {stage + INPUT_BYTES + n * WEIGHT_BYTES, ring.full(),
-                             p.reads_weight_once != 0};
-        load_factor<WEIGHT_FORM, WEIGHT_BOXES, WEIGHT_TRANSPOSED, SHARES_WEIGHT>(
+                             p.reads_weight_once != 0, blocks_of_column()};
+        load_factor<WEIGHT_FORM, WEIGHT_BOXES, WEIGHT_TRANSPOSED, WEIGHT_SHARERS>(
             p, to, p.maps[WEIGHT_MAP + n], tile.column, p.columns, depth, p.weight_box,
-            n * WEIGHT_BOXES);
+            n * WEIGHT_BOXES + row_in_cluster());
       }
-      load_factor<INPUT_FORM, INPUT_BOXES, INPUT_TRANSPOSED, SHARES_INPUT>(
-          p, {stage, ring.full(), p.reads_input_at_once != 0}, p.maps[INPUT_MAP], tile.row, p.rows,
-          depth, p.input_box, 0);
+      load_factor<INPUT_FORM, INPUT_BOXES, INPUT_TRANSPOSED, INPUT_SHARERS>(
+          p, {stage, ring.full(), p.reads_input_at_once != 0, blocks_of_row()}, p.maps[INPUT_MAP],
+          tile.row, p.rows, depth, p.input_box, column_in_cluster());
       ring.advance();
     });
   }
-  // The other block's consumers still arrive at this block's barriers, so it must outlast them.
+  // The other blocks' consumers still arrive at this block's barriers, so it must outlast them.
   if (CLUSTER > 1) {
     for (int i = 0; i < STAGES; ++i, ring.advance()) ring.await_empty();
   }
@@ -151,18 +150,22 @@ using Sums = float[ROW_BLOCKS][PRODUCTS * TILE_COLUMNS / 2];
 // result are never stored.
 DEVICE void multiply_stage(Sums& sums, int stage, int first_row) {
   const u32 address = shared_address(shared_memory()) + stage * STAGE_BYTES;
-  const auto input = Descriptor::of(address + first_row * LINE_BYTES, PANEL_BYTES, 1024, true);
-  const auto weight = Descriptor::of(address + INPUT_BYTES, PANEL_BYTES, 1024, true);
+  const auto lines = [](u32 first, int bytes) {
+    return Descriptor::of(first, TILE_DEPTH * bytes, 8 * bytes, bytes);
+  };
+  const auto input = lines(address + first_row * LINE_BYTES, LINE_BYTES);
+  const auto weight = lines(address + INPUT_BYTES, WEIGHT_LINE);
   constexpr int LINE_UNITS = LINE_BYTES / sizeof(Unit);
-  const auto step_units = [](bool transposed) { return transposed ? 16 * LINE_UNITS : 2; };
+  constexpr int INPUT_STEP = INPUT_TRANSPOSED ? 16 * LINE_UNITS : 2;
+  constexpr int WEIGHT_STEP = WEIGHT_TRANSPOSED ? 16 * WEIGHT_LINE / sizeof(Unit) : 2;
   wgmma_begin();
 #pragma unroll
   for (int step = 0; step < 4; ++step) {
 #pragma unroll
     for (int block = 0; block < ROW_BLOCKS; ++block) {
       wgmma<Factor, INPUT_TRANSPOSED && !SWAPPED, WEIGHT_TRANSPOSED>(
-          sums[block], input.at(block * 64 * LINE_UNITS + step * step_units(INPUT_TRANSPOSED)),
-          weight.at(step * step_units(WEIGHT_TRANSPOSED)));
+          sums[block], input.at(block * 64 * LINE_UNITS + step * INPUT_STEP),
+          weight.at(step * WEIGHT_STEP));
     }
   }
   wgmma_commit();

@@ -17,7 +17,7 @@ DEVICE int swapped_row() {
 template <int BLOCKS, int HALF_N>
 DEVICE void multiply_swapped(float (&sums)[BLOCKS][HALF_N], const u8* panels, const u8* lines,
                              Release& used) {
-  const auto b = Descriptor::of(shared_address(lines), 0, 1024, true);
+  const auto b = Descriptor::of(shared_address(lines), 0, 1024, LINE_BYTES);
   const int row = swapped_row();
   const auto pair_at = [&](int block, int depth) {
     const int line = (2 * block + row / 32) * 32 + depth;

@@ -1,7 +1,7 @@
-// Any float32 `Product` by `wgmma`, as six products of the factors' thirds: see thirds.cuh.
+// Any float32 `Product` by `wgmma`, as six products of the factors' thirds: see loader.cuh.
 //
 // Blocks are persistent. A tile is 64 lines of one factor for each consumer warpgroup, which loads
-// them into registers, by WIDTH lines of the other. pack_thirds.cu has cut that one, and one thread
+// them into registers, by WIDTH lines of the other. pack.cu has cut that one, and one thread
 // copies it in bulk through a ring of stages.
 //
 // Tensor cores truncate as they add, so they sum one stage only, from its smallest products up.
@@ -11,9 +11,9 @@
 // Expects
 //   WIDTH, STAGES, CONSUMER_REGISTERS, PRODUCER_REGISTERS
 //   PAIRS_ADJOIN                          whether a lane's two results are adjacent
-//   p.jobs, p.tiles, p.band_width, p.band_tiles, p.split_depth
+//   p.tiles, p.band_width, p.band_tiles, p.split_depth
 #include "common/fusion/epilogue.cuh"
-#include "common/hopper/pipeline.cuh"
+#include "common/hopper/share.cuh"
 #include "hopper_thirds/loader.cuh"
 #include "ptx/grid.cuh"
 #include "ptx/tma.cuh"
@@ -54,8 +54,8 @@ struct Job {
 DEVICE void produce(const Params& p) {
   await_prior_grid();
   Ring<STAGES> ring;
-  for (Index index = blockIdx.x; index < p.jobs; index += gridDim.x) {
-    const Job job(p, index);
+  for (Share share(p); share.has_item(p); share.advance(p)) {
+    const Job job(p, share.item);
     const Product product(p, job.slice);
     const Index first_stage = (job.slice * p.packed_tiles + job.packed_tile) * p.stages;
     for (Index first = job.stage_from(product, job.begin); first < job.end;
@@ -72,7 +72,7 @@ DEVICE void produce(const Params& p) {
 // Starts to replace `sums` with the stage's.
 DEVICE void multiply_stage(Sums& sums, const Thirds& loaded, int stage) {
   const auto packed = Descriptor::of(shared_address(shared_memory()) + stage * STAGE_BYTES,
-                                     WIDTH * sizeof(Unit), 128, false);
+                                     WIDTH * sizeof(Unit), 128);
   wgmma_begin();
 #pragma unroll
   for (int order = THIRDS - 1; order >= 0; --order) {
@@ -136,8 +136,8 @@ DEVICE void consume(const Params& p, int warp) {
   };
   Ring<STAGES> ring;
   Index first = begin(blockIdx.x);
-  for (Index index = blockIdx.x; index < p.jobs; index += gridDim.x) {
-    const Job job(p, index);
+  for (Share share(p); share.has_item(p);) {
+    const Job job(p, share.item);
     const Product product(p, job.slice);
     Sums sums = {}, stage_sums;
 #pragma unroll 1
@@ -154,7 +154,8 @@ DEVICE void consume(const Params& p, int warp) {
 #pragma unroll
       for (int i = 0; i < WIDTH / 2; ++i) sums[0][i] += stage_sums[0][i];
     }
-    if (index + gridDim.x < p.jobs) first = begin(index + gridDim.x);
+    share.advance(p);
+    if (share.has_item(p)) first = begin(share.item);
     store_tile(p, product, sums, job, warp);
   }
 }
@@ -162,7 +163,10 @@ DEVICE void consume(const Params& p, int warp) {
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
     KERNEL_NAME(const __grid_constant__ Params p) {
   const int warp = uniform_warp_index();
-  if (threadIdx.x == 0) Ring<STAGES>::init(1, 4 * CONSUMERS);
+  if (threadIdx.x == 0) {
+    Share::init();
+    Ring<STAGES>::init(1, 4 * CONSUMERS);
+  }
   __syncthreads();
   follow_own_grid();
   release_next_grid();
@@ -173,5 +177,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
   } else {
     set_registers<PRODUCER_REGISTERS>();
     if (threadIdx.x == CONSUMERS * WARPGROUP) produce(p);
+    if (warp == 4 * CONSUMERS + 1) attend_roll_call(p);
   }
 }

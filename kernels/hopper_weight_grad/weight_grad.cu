@@ -106,8 +106,8 @@ DEVICE void consume(const Params& p, const Tile& tile, int consumer) {
   for (Share share(p); share.has_item(p); share.advance(p), ring.advance()) {
     const u8* source = reinterpret_cast<const u8*>(stage_of(ring));
     const u32 target = shared_address(stage_of(ring) + TARGET_AT);
-    const auto b = BY_PIXELS ? Descriptor::of(target, TARGET_PITCH * sizeof(Unit), 128, false)
-                             : Descriptor::of(target, 128, TARGET_PITCH * sizeof(Unit), false);
+    const auto b = BY_PIXELS ? Descriptor::of(target, TARGET_PITCH * sizeof(Unit), 128)
+                             : Descriptor::of(target, 128, TARGET_PITCH * sizeof(Unit));
     ring.await_full();
 #pragma unroll
     for (int step = 0; step < PIXELS / STEP_PIXELS; ++step) {

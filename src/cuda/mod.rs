@@ -6,7 +6,7 @@ pub mod costs;
 pub mod driver;
 pub mod families;
 mod modules;
-mod plan_as;
+pub(crate) mod plan_as;
 pub mod program;
 
 pub use backend::CudaBackend;

@@ -78,7 +78,7 @@ impl From<Operand> for Buffer {
     }
 }
 
-/// A TMA descriptor with the 128-byte swizzle, which reads zeros out of bounds.
+/// A TMA descriptor. It swizzles lines of 32, 64 or 128 bytes, and reads zeros out of bounds.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct TensorMap {
     /// The tensor.

@@ -42,7 +42,7 @@ enum Request {
         #[serde(default)]
         uncompiled: bool,
     },
-    /// What the families know of a GPU.
+    /// A GPU as it really is, for `Compile`.
     Hardware {
         ordinal: u8,
     },
@@ -107,7 +107,7 @@ fn answer(request: Request) -> Result<Value> {
             let listing = if uncompiled { Listing::Uncompiled } else { Listing::Tunable };
             json!(dry_run::set(on.then_some(listing)))
         }
-        Request::Hardware { ordinal } => json!(cuda::CudaBackend::new(ordinal)?.gpu()),
+        Request::Hardware { ordinal } => json!(cuda::CudaBackend::new(ordinal)?.device().gpu),
         Request::Compile { hardware, line, candidate } => {
             json!(match candidate {
                 Some(candidate) => dry_run::compile_candidate(&line, candidate, &hardware)?,

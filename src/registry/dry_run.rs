@@ -11,6 +11,7 @@ use super::shapes::RecordedShape;
 use crate::backend::{Invocation, Sizes};
 use crate::cuda::compiler::Compiler;
 use crate::cuda::families::{self, Config};
+use crate::cuda::plan_as;
 use crate::cuda::program::Gpu;
 use crate::problem::Problem;
 use crate::store::Store;
@@ -55,10 +56,10 @@ pub fn list(device: Device, call: Invocation) -> Result<()> {
     })
 }
 
-/// Puts the kernels of one candidate of a recorded shape in the cache, with no need of a GPU.
+/// Puts the kernels of one candidate of a recorded shape in the cache, with no need of the GPU.
 pub fn compile_candidate(line: &str, candidate: usize, gpu: &Gpu) -> Result<()> {
     let RecordedShape { problem, sizes, .. } = RecordedShape::parse(line)?;
-    let configs = families::candidates(&problem, sizes, gpu);
+    let configs = families::candidates(&problem, sizes, &plan_as::planned(*gpu)?);
     configs.get(candidate).map_or(Ok(()), |config| compile(&problem, config, sizes, gpu).map(drop))
 }
 
@@ -73,7 +74,7 @@ pub fn compile_forecast(line: &str, gpu: &Gpu) -> Result<()> {
 /// Says whether the code is sound.
 fn compile(problem: &Problem, config: &Config, sizes: Sizes, gpu: &Gpu) -> Result<bool> {
     let mut is_sound = true;
-    for launch in families::program(problem, config, sizes, gpu)?.launches {
+    for launch in families::program(problem, config, sizes, &plan_as::planned(*gpu)?)?.launches {
         let compiled = Compiler::get()?.fetch(&launch.kernel, gpu, &Store::shared())?;
         is_sound &= !compiled.flaw().is_some_and(|flaw| flaw.is_grave);
     }

@@ -23,6 +23,14 @@ const CONVOLUTIONS: &[&str] = &[
     "bf16|tf32 batch=3 in=60 out=72 size=23x19 filter=3x2 pad=1x2 dilation=2x1 weight=first|transposed",
     "f16|tf32 batch=3 in=64 out=40 size=20x18 filter=3 pad=1",
     "bf16|tf32 nchw|nhwc batch=3 in=38 out=67|72 size=8x20 stride=2x1",
+    // Patches: each swizzle, filters of several tiles of rows, merged and whole groups, and volumes.
+    "bf16 nhwc batch=2 in=16|72 out=24|56 size=19x21 filter=7x4 pad=4x0 dilation=1x2 input=last|padded",
+    "f16 nhwc batch=2 groups=6 in=4|24 out=8 size=9x18 filter=3x5 pad=0x3 dilation=2x1 fixed|varying",
+    "bf16 nhwc batch=2 in=32 out=32 size=5x6x9 filter=3x2x3 stride=2x1x1 pad=1 multiprocessors=132",
+    // Strips, with and without a halo of their own, and rows that TMA loads.
+    "bf16|tf32 nchw|nhwc batch=2 in=24 out=72 size=7x200 filter=3|4x1 pad=1x0 bias nan sm=90|80",
+    "f16 nhwc batch=3 in=64 out=32|136 size=4x9x150 filter=3x2x3 pad=1x1x2 dilation=1x2x2",
+    "bf16 nhwc batch=2 groups=2 in=32 out=64 size=22x190 filter=3 stride=2x1|2 pad=1",
     // Pointwise.
     "bf16|tf32 nhwc batch=3 in=72 out=67|80 size=9x7 input=last|shifted bias relu",
     "bf16 nchw|nhwc batch=3 in=72 out=80 size=12x12 bias gelu",
@@ -95,6 +103,9 @@ const PRODUCTS: &[&str] = &[
     "linear bf16|tf32 rows=200 columns=136 depth=168 input=first|transposed weight=transposed",
     "linear f16 rows=67 columns=131 depth=99 input=transposed weight=first|transposed",
     "linear f32 rows=200 columns=77 depth=168 input=transposed weight=transposed nan",
+    // Panels of half lines, and clusters of four.
+    "linear bf16 rows=500 columns=160|480 depth=1096 input=transposed weight=transposed multiprocessors=22",
+    "linear|gated f16|tf32 rows=500 columns=328 depth=1096 bias multiprocessors=18",
     // Views.
     "gated bf16 rows=70 columns=72 depth=128 input=shifted up=transposed",
     "linear bf16 rows=66 columns=72 depth=33 input=padded|broadcast weight=shifted,stepped",
@@ -149,6 +160,7 @@ const FUSIONS: &[&str] = &[
     "pointwise f16|f32 nchw|nhwc batch=3 channels=5|24 pixels=49|64 steps=excite",
     "pointwise bf16|f32 nchw batch=5 channels=6 pixels=784 steps=backward|only_sums|slopes",
     "pointwise bf16|f32 nchw batch=3|21 channels=5 pixels=257|1030 steps=backward|excite",
+    "pointwise bf16|f32 nchw|nhwc batch=5 channels=24 pixels=1031 steps=only_statistics",
     "pointwise f32 channels=1|2056 pixels=400 steps=statistics multiprocessors=132",
     "pointwise bf16 channels=8 pixels=90000 steps=statistics multiprocessors=132",
 ];

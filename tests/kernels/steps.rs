@@ -41,6 +41,7 @@ const NAMED: &[(&str, &str)] = &[
     ),
     ("affine", "x = value; s = load_channel; b = load_channel; x = mul x s; x = add x b; return x"),
     ("leaky", "x = value; n = mul x 0.2; y = max x n; return y"),
+    ("only_statistics", "z = value; sum z float32; sum z z float32"),
     ("only_sums", "a = load; b = load float32; sum a b float64; sum b"),
     (
         "functions",

@@ -4,11 +4,15 @@
 // the phases become channels. Rows, planes and images then follow each other, `p.period(axis)`
 // pixels each, with their padding in between, so that a filter tap is one shift of the whole line.
 //
+// A wide image may be cut into strips, which follow each other as images do. The source's lines
+// then overlap those of the next strip, and the target's stop short.
+//
 // A phase is `mixed` if it shares units with the channel and the other mixed phases. Each value of
 // the remaining, outer, phases has its own run of units. The host describes each `View`.
 //
 // Expects
 //   p.batch, p.period                     the images, and the flat pixels of each axis
+//   p.strips, p.strip                     of an image, and the flat pixels from one to the next
 //   data, size, stride                    in each view: its tensor
 //   channels, folded_channels             of a merged group, and with its mixed phases
 //   phases, mixed, outer_phases,          how phases become channels
@@ -16,6 +20,7 @@
 //   step, origin, phase_step              as above
 //   span, widens                          the zeros that each element stands for, and whether its
 //                                         store writes one
+//   strip_pixels                          unless 0, those of a line that exist
 //   adjacent, vector                      the channels and the pixels of one access
 //   line_threads, lines_adjoin            see `Spread`
 #pragma once
@@ -51,17 +56,24 @@ struct Spot {
   Index offset;
   Index at[3];
   bool exists;
+  Index image;
 };
 
 template <class View, class Geometry>
 DEVICE Spot pixel_spot(const Geometry& p, const View& view, Index group, Index flat) {
   Spot spot = {group * View::channels * view.stride(1), {}, true};
+  Index at[3];
+#pragma unroll
+  for (int axis = 2; axis >= 0; --axis) at[axis] = take_digit(flat, p.period(axis));
+  if (View::strip_pixels > 0) spot.exists = at[2] < View::strip_pixels;
+  at[2] += take_digit(flat, p.strips) * p.strip;
 #pragma unroll
   for (int axis = 2; axis >= 0; --axis) {
-    spot.at[axis] = take_digit(flat, p.period(axis)) * View::step(axis) + View::origin(axis);
+    spot.at[axis] = at[axis] * View::step(axis) + View::origin(axis);
     spot.offset += spot.at[axis] * view.stride(2 + axis);
     if (View::phases(axis) == 1) spot.exists &= within(spot.at[axis], view.size(axis));
   }
+  spot.image = flat;
   spot.exists &= flat < p.batch;
   spot.offset += flat * view.stride(0);
   return spot;

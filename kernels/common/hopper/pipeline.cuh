@@ -124,9 +124,11 @@ DEVICE void pin_registers(float (&sums)[BLOCKS][N]) {
 struct Descriptor {
   u32 low, high;
 
-  // `leading` and `stride` are the PTX ISA's two byte offsets.
-  static DEVICE Descriptor of(u32 address, u32 leading, u32 stride, bool swizzled) {
-    return {(address & 0x3FFFF) >> 4 | leading >> 4 << 16, stride >> 4 | u32(swizzled) << 30};
+  // `leading` and `stride` are the PTX ISA's two byte offsets. Lines of 32, 64 or 128 bytes are
+  // swizzled, by their addresses, so a factor may start on any line.
+  static DEVICE Descriptor of(u32 address, u32 leading, u32 stride, u32 line_bytes = sizeof(Unit)) {
+    const u32 swizzle = line_bytes == 128 ? 1 : line_bytes == 64 ? 2 : line_bytes == 32 ? 3 : 0;
+    return {(address & 0x3FFFF) >> 4 | leading >> 4 << 16, stride >> 4 | swizzle << 30};
   }
 
   DEVICE u64 at(int units) const { return u64(high) << 32 | (low + units); }

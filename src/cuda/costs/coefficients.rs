@@ -95,6 +95,18 @@ coefficients! {
         first_gather,     // The share of a gather's latency before the first product
         traffic,          // Bytes of memory for each of the tensors'
         congestion, // More for a gather's wait, while a result streams to memory
+        lone_launch, // The launch, if none packs before it
+        mapped_traffic, // Bytes from L2 for each of a mapped source
+        mapped_row, // TMA's time for a row of it
+        mapped_line, // And for each pixel
+        mapped_filling, // Weight of its bytes, in shared memory
+        mapped_latency, // The wait for a stage of it
+        weight_line, // TMA's time for a line of mapped weights
+        first_lines, // The share of TMA's time for the first stages that shows
+        absent_weights, // More for lines of them that are out of bounds
+        absent_line, // More for a line of a mapped source that lies in the padding
+        unaligned_lines, // Factor on mapped lines that straddle two
+        cold_weights, // The share of memory's time for mapped weights that shows
     }
     hopper_weight_grad: HopperWeightGradCosts {
         product,         // Each column of a `wgmma`
@@ -117,6 +129,27 @@ coefficients! {
         launch,          // The launches
         traffic,         // Bytes of memory for each of the tensors'
         adding_rate,     // Partial sums added in a cycle
+    }
+    hopper_patch_grad: HopperPatchGradCosts {
+        product, // Weight of a `wgmma`
+        throttling, // More when every multiprocessor is busy
+        shared, // Weight of the time in shared memory
+        stage_traffic, // Bytes from L2 for each of a stage
+        load_power, // The share of their time that shows anyway
+        line, // TMA's time for a line
+        unaligned_lines, // Factor on lines that straddle two
+        absent_line, // More for one that is out of bounds
+        ragged_line, // And for one that ends there
+        load_latency, // A load from memory
+        stage, // Handing a stage over
+        ends, // The stages that filling and draining the ring add
+        store, // Storing a column of a consumer
+        traffic, // Bytes of memory for each of the tensors'
+        idle_power, // The power by which idle multiprocessors slow memory
+        launch, // The launches
+        adding_rate, // Partial sums added in a cycle
+        ordering, // The splits that storing the result is worth
+        short_runs, // The bytes that each row of a patch adds to that
     }
     hopper_matmul: HopperMatmulCosts {
         unaligned_lines,   // Factor on loading lines that straddle two
@@ -156,6 +189,10 @@ coefficients! {
         half_lines, // Factor on loading lines that start in the middle of one
         cut_lines, // More bytes of memory for each of a result's, if tiles cut its lines
         drift, // Those for each beyond L2, if a split's tiles drift apart
+        narrow_panels, // Factor on loading panels of half lines
+        padding_line, // More for a line of a window that lies in the padding
+        multicast_by_four, // The share of L2's time that multicast to four blocks leaves
+        transposed_lines, // Factor on L2's time for a transposed factor
     }
     hopper_thirds: HopperThirdsCosts {
         placing,            // Finding the places of a stage's loads

@@ -157,7 +157,11 @@ fn encode(map: &TensorMap, site: LaunchSite) -> Result<sys::CUtensorMap> {
             (axis.lower as i32, axis.upper as i32, axis.step as u32);
     }
     let interleave = sys::CUtensorMapInterleave::CU_TENSOR_MAP_INTERLEAVE_NONE;
-    let swizzle = sys::CUtensorMapSwizzle::CU_TENSOR_MAP_SWIZZLE_128B;
+    let swizzle = match map.tile[0] * map.dtype.bytes() {
+        32 => sys::CUtensorMapSwizzle::CU_TENSOR_MAP_SWIZZLE_32B,
+        64 => sys::CUtensorMapSwizzle::CU_TENSOR_MAP_SWIZZLE_64B,
+        _ => sys::CUtensorMapSwizzle::CU_TENSOR_MAP_SWIZZLE_128B,
+    };
     let promotion = match map.unbroken_bytes() {
         ..128 => Promotion::CU_TENSOR_MAP_L2_PROMOTION_L2_64B,
         128..256 => Promotion::CU_TENSOR_MAP_L2_PROMOTION_L2_128B,

@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 use super::common::{self, Family, Offer, Target};
 use super::{
     ampere_conv, ampere_matmul, ampere_weight_grad, direct, hopper_conv, hopper_matmul,
-    hopper_thirds, hopper_weight_grad, pointwise, portable, stream, unfused,
+    hopper_patch_grad, hopper_thirds, hopper_weight_grad, pointwise, portable, stream, unfused,
 };
 use crate::Result;
 use crate::backend::Sizes;
@@ -68,6 +68,7 @@ families! {
     HopperConv(hopper_conv::ConvTiles),
     HopperWeightGrad(hopper_weight_grad::WeightGradTiles),
     HopperMatmul(hopper_matmul::MatmulTiles),
+    HopperPatchGrad(hopper_patch_grad::PatchTiles),
     HopperThirds(hopper_thirds::ThirdsTiles),
     AmpereConv(ampere_conv::AmpereConvTiles),
     AmpereWeightGrad(ampere_weight_grad::AmpereWeightGradTiles),

@@ -10,6 +10,7 @@ mod common;
 mod direct;
 mod hopper_conv;
 mod hopper_matmul;
+mod hopper_patch_grad;
 mod hopper_thirds;
 mod hopper_weight_grad;
 mod list;

@@ -42,7 +42,10 @@ pub fn encode(map: &TensorMap, address: usize) -> Outcome<Vec<u8>> {
         (map.sizes.iter().all(|size| (1..1 << 32).contains(size)), "a size is out of range"),
         (map.strides.iter().all(|s| s % 16 == 0 && *s < 1 << 40), "strides are multiples of 16"),
         (map.tile.iter().all(|extent| (1..=256).contains(extent)), "a box's side is 1 to 256"),
-        (map.tile[0] * element == 128, "the stand-in swizzles whole lines of 128 bytes only"),
+        (
+            [32, 64, 128].contains(&(map.tile[0] * element)),
+            "the stand-in swizzles whole lines only",
+        ),
         (map.windows.iter().all(|axis| (1..=8).contains(&axis.step)), "a window's step is 1 to 8"),
         (corners.all(|corner| (-limit..limit).contains(&corner)), "a corner is out of range"),
         (!map.rounds_to_tf32 || element == 4, "only float32 rounds to TF32"),

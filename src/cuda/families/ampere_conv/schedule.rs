@@ -35,7 +35,7 @@ pub struct AmpereConvTiles {
 impl AmpereConvTiles {
     pub fn job(&self) -> JobTile {
         let Self { sharing, blocks, width, units, splits, packs, .. } = *self;
-        JobTile { sharing, blocks, width, units, splits, packs, overlap: 0 }
+        JobTile { sharing, blocks, width, units, splits, packs, packs_weights: true, overlap: 0 }
     }
 }
 

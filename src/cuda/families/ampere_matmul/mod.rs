@@ -7,7 +7,8 @@ pub use self::tiles::AmpereMatmulTiles;
 use super::common::factor::Factor;
 use super::common::lined::{LinedGemm, Reader, Source, pitch};
 use super::common::{
-    Claim, Family, Offer, Sources, Target, ampere, common_power_of_two, embed, flat, unit_elements,
+    Claim, Family, Offer, Sources, Target, common_power_of_two, embed, flat, unit_elements,
+    uses_tensor_cores,
 };
 use crate::cuda::program::{Buffer, Grid, Program};
 use crate::error::require;
@@ -45,8 +46,11 @@ impl Family for AmpereMatmulTiles {
 }
 
 fn as_product(problem: &Problem, target: Target) -> Result<LinedGemm> {
-    ampere::check(problem.numerics(), target)?;
-    LinedGemm::of(problem, Reader::CpAsync, target)
+    require(uses_tensor_cores(problem.numerics()), "mma.sync needs a tensor-core type")?;
+    let product = LinedGemm::of(problem, Reader::CpAsync, target)?;
+    // `wgmma` would need a copy of one of them.
+    let has_edge = product.numerics.tf32 && product.transposed == [true; 2];
+    require(has_edge || !target.gpu.is_hopper(), "sm_90 has families of its own").map(|()| product)
 }
 
 /// Addresses are worked out for whole tiles, and for the stages past the last.

@@ -11,6 +11,7 @@ pub mod hopper;
 pub mod implicit_gemm;
 pub mod lined;
 pub mod packing;
+mod patches;
 mod ranking;
 pub mod roll_call;
 pub mod size_class;

@@ -52,7 +52,7 @@ impl Work {
             && (2 * grid.cluster..=target.gpu.multiprocessors.min(MOST_BLOCKS))
                 .contains(&grid.blocks)
             && clusters.is_multiple_of(self.teams)
-            && self.items >= 2 * sure_rounds * clusters;
+            && 2 * self.items > 3 * sure_rounds * clusters;
         let roll =
             if is_called { program.reserve(ROLL_BYTES) } else { Buffer::Workspace { offset: 0 } };
         launch

@@ -1,7 +1,9 @@
 //! Split-K: sums that are cut across blocks, and added in a fixed order by a second launch.
 
 use super::target::{Target, UNIT_BYTES, uses_tensor_cores};
+use crate::Result;
 use crate::cuda::program::{Grid, Launch, LaunchBuilder};
+use crate::error::require;
 use crate::problem::Numerics;
 
 /// The threads of a block that adds splits.
@@ -31,6 +33,20 @@ impl Split {
     pub fn new(steps: usize, wanted: usize) -> Self {
         let each = steps.div_ceil(wanted.clamp(1, steps));
         Self { count: steps.div_ceil(each), steps: each }
+    }
+
+    /// Of at `most` splits, those that make whole waves of the tiles, and as few waves as keep a sum
+    /// of `depth` terms accurate.
+    pub fn filling(
+        [tiles, wave]: [usize; 2],
+        steps: usize,
+        (numerics, depth): (Numerics, usize),
+        most: usize,
+    ) -> Result<Self> {
+        let fewest = fewest_splits(numerics, depth);
+        require(most >= fewest, "the partial sums take too much workspace")?;
+        let filling = (fewest * tiles).next_multiple_of(wave) / tiles;
+        Ok(Self::new(steps, filling.min(most).min(steps.div_ceil(2)).max(fewest)))
     }
 }
 

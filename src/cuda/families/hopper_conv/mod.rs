@@ -1,5 +1,7 @@
 //! The forward pass and the data gradient, on `hopper_conv/conv.cu`.
 
+mod maps;
+mod model;
 mod schedule;
 mod search;
 
@@ -14,7 +16,7 @@ use crate::problem::{ConvPass, Operand, Problem};
 use crate::{Error, Result};
 
 impl Family for ConvTiles {
-    const SOURCES: Sources = embed!["hopper_conv/conv.cu"];
+    const SOURCES: Sources = embed!["hopper_conv/conv.cu", "hopper_conv/stages.cuh"];
 
     fn offer(problem: &Problem, target: Target) -> Offer<Self> {
         match problem {
@@ -30,7 +32,7 @@ impl Family for ConvTiles {
     }
 
     fn cycles(&self, problem: &Problem, target: Target) -> Option<f64> {
-        self.with_schedule(problem, target, |schedule| Ok(search::cycles(schedule, target))).ok()
+        self.with_schedule(problem, target, |schedule| Ok(model::cycles(schedule, target))).ok()
     }
 
     fn program(&self, problem: &Problem, target: Target) -> Result<Program> {
@@ -71,7 +73,7 @@ fn program(schedule: &ConvSchedule, target: Target) -> Result<Program> {
         items: jobs.count(),
         teams: schedule.block_teams(),
         quorum: Work::quorum_of_tiles(conv.numerics, jobs.epilogue.fusion.has_sums()),
-        cycles: search::cycles(schedule, target) - jobs.other_cycles(target),
+        cycles: model::cycles(schedule, target) - jobs.other_cycles(target),
     };
     let kernel = ("hopper_conv", "hopper_conv/conv.cu");
     jobs.program(kernel, grid, gather, target, |program, launch| {
@@ -83,7 +85,17 @@ fn program(schedule: &ConvSchedule, target: Target) -> Result<Program> {
             StepsCode { fusion, dtype, result: Returned::ToKernel, side, period: 1 }
                 .describe(launch, "Prologue");
         }
+        let source_map = schedule.mapped.map(|rows| rows.map(jobs));
+        let weight_map = tiles.maps_weights.then(|| maps::weight_map(jobs, rings.stage_taps));
+        let maps: Vec<_> = source_map.into_iter().chain(weight_map).collect();
+        if !maps.is_empty() {
+            launch.tensor_maps("maps", maps);
+        }
         launch
+            .constant("MAPS_SOURCE", tiles.maps_source)
+            .constant("MAPS_WEIGHTS", tiles.maps_weights)
+            .constant("IS_INPUT_GRAD", conv.pass == ConvPass::InputGrad)
+            .constant("SOURCE_BYTES", rings.source_bytes)
             .define("HAS_PROLOGUE", u8::from(schedule.carries_prologue))
             .constant("WARP_SLABS", 1)
             .constant("TEAMS", tiles.teams)

@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::maps::{self, SourceRows};
 use crate::Result;
 use crate::cuda::families::common::flat::{
     Flat, Folding, Gather, JobTile, Jobs, SHARED_BYTES_WITH_GATHERS, Scatter, Sharing,
@@ -26,20 +27,28 @@ pub struct ConvTiles {
     pub width: usize,
     /// The units of channels in one stage.
     pub units: usize,
-    /// The warpgroups that gather the source. With none, a launch of its own packs it first.
+    /// The warpgroups that gather the source. With none, a launch of its own packs it first,
+    /// unless it is mapped.
     pub teams: usize,
     /// The blocks that share each sum.
     pub splits: usize,
     /// Whether planes that start anywhere are stored in whole sectors.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub realigns: bool,
+    /// Whether TMA reads the source where it lies.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub maps_source: bool,
+    /// The same for the weights, which otherwise a launch of their own packs first.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub maps_weights: bool,
 }
 
 impl ConvTiles {
     pub fn job(&self) -> JobTile {
         let Self { sharing, blocks, width, units, splits, realigns, .. } = *self;
         let overlap = if realigns { Scatter::OVERLAP } else { 0 };
-        JobTile { sharing, blocks, width, units, splits, packs: self.teams == 0, overlap }
+        let (packs, packs_weights) = (self.teams == 0 && !self.maps_source, !self.maps_weights);
+        JobTile { sharing, blocks, width, units, splits, packs, packs_weights, overlap }
     }
 }
 
@@ -49,6 +58,7 @@ pub struct ConvSchedule<'a> {
     pub tiles: ConvTiles,
     pub carries_prologue: bool,
     pub gather: Gather,
+    pub mapped: Option<SourceRows>,
     pub registers: Registers,
     pub rings: Rings,
     pub blocks: usize,
@@ -57,6 +67,7 @@ pub struct ConvSchedule<'a> {
 /// How shared memory is divided.
 #[derive(Debug, Clone, Copy)]
 pub struct Rings {
+    pub source_bytes: usize,
     pub source_stages: usize,
     pub weight_stages: usize,
     pub stage_taps: usize,
@@ -78,9 +89,11 @@ impl<'a> ConvSchedule<'a> {
             && tiles.width.is_multiple_of(16)
             && (2..=16).contains(&tiles.units)
             && tiles.units.is_multiple_of(2)
-            && tiles.teams <= 2;
+            && tiles.teams <= if tiles.maps_source { 0 } else { 2 };
         require(known, "no such tile")?;
         let jobs = Jobs::new(flat, epilogue, masks, tiles.job(), target)?;
+        let mapped = tiles.maps_source.then(|| SourceRows::new(&jobs, target)).transpose()?;
+        tiles.maps_weights.then(|| maps::check_weights(&jobs)).transpose()?;
         let gather = Gather::new(&flat.source, tiles.units, jobs.stage_pixels, TEAM_THREADS);
         let gathered =
             if tiles.teams == 0 { 0 } else { gather.registers() + 3 * gather.passes().min(4) };
@@ -99,11 +112,13 @@ impl<'a> ConvSchedule<'a> {
             + if tiles.realigns { 40 } else { 32 }
             + if jobs.finishes_runs { for_runs } else { 4 * demands.terms.min(8) };
         let registers = Registers::divide(2, tiles.teams, tiles.width, held, gathered)?;
-        let rings = divide_shared_memory(&jobs, &gather, target)?;
+        let source_bytes =
+            mapped.map_or(tiles.units * gather.pitch() * UNIT_BYTES, |it| it.rows * it.row_bytes);
+        let rings = divide_shared_memory(&jobs, tiles, source_bytes, target)?;
         let blocks = jobs.looping_blocks(target.gpu.multiprocessors, |blocks| {
             !rings.resident || blocks.is_multiple_of(jobs.slices)
         });
-        Ok(Self { jobs, tiles: *tiles, carries_prologue, gather, registers, rings, blocks })
+        Ok(Self { jobs, tiles: *tiles, carries_prologue, gather, mapped, registers, rings, blocks })
     }
 
     /// The sets of jobs that a block keeps to one of, for its weights or its sums.
@@ -116,17 +131,21 @@ impl<'a> ConvSchedule<'a> {
     }
 }
 
-fn divide_shared_memory(jobs: &Jobs, gather: &Gather, target: Target) -> Result<Rings> {
-    let limit = if jobs.tile.packs { usize::MAX } else { SHARED_BYTES_WITH_GATHERS };
+fn divide_shared_memory(
+    jobs: &Jobs,
+    tiles: &ConvTiles,
+    source: usize,
+    target: Target,
+) -> Result<Rings> {
+    let limit = if tiles.teams == 0 { usize::MAX } else { SHARED_BYTES_WITH_GATHERS };
     let fixed = 2 * jobs.scatter.staging_bytes() + BARRIER_BYTES;
     let room = target.gpu.shared_bytes.min(limit).saturating_sub(fixed);
-    let source = jobs.tile.units * gather.pitch() * UNIT_BYTES;
     let (tap, taps) = (jobs.tap_bytes(), jobs.flat.taps());
     let rings = |stage_taps: usize, weight_stages: usize, resident| {
         let weights = weight_stages * stage_taps * tap;
         let source_stages = (room.saturating_sub(weights) / source).min(6);
         let bytes = fixed + weights + source_stages * source;
-        Rings { source_stages, weight_stages, stage_taps, resident, bytes }
+        Rings { source_bytes: source, source_stages, weight_stages, stage_taps, resident, bytes }
     };
 
     let stage_taps = jobs.taps_within(32 * jobs.weights.rows * 32);
@@ -135,7 +154,9 @@ fn divide_shared_memory(jobs: &Jobs, gather: &Gather, target: Target) -> Result<
     let processors = target.gpu.multiprocessors;
     let keeps_slice =
         jobs.split.count == 1 && !jobs.is_uneven() && processors % jobs.slices <= processors / 32;
-    if keeps_slice && resident.weight_stages <= MOST_STAGES && resident.source_stages >= 3 {
+    // TMA needs no stage for its loads to wait in.
+    let fewest = if tiles.maps_source && taps * tiles.units >= 32 { 2 } else { 3 };
+    if keeps_slice && resident.weight_stages <= MOST_STAGES && resident.source_stages >= fewest {
         return Ok(resident);
     }
     let stage_taps = jobs.taps_within(20 << 10);

@@ -1,17 +1,35 @@
-//! Ranks the tiles of `hopper_conv/conv.cu` by a model of their time.
+//! The tiles of `hopper_conv/conv.cu` that are worth costing, ranked.
 
+use super::maps::{self, SourceRows};
+use super::model::cycles;
 use super::schedule::{ConvSchedule, ConvTiles};
 use crate::backend::Sizes;
-use crate::cuda::families::common::flat::{Flat, Jobs, Sharing};
+use crate::cuda::families::common::flat::{Flat, Folding, Jobs, Sharing};
 use crate::cuda::families::common::fusion::Epilogue;
 use crate::cuda::families::common::split_k::{Split, fewest_splits};
-use crate::cuda::families::common::{Target, UNIT_BYTES, cheapest, hopper, slowest, varied};
+use crate::cuda::families::common::{Target, cheapest, varied};
 use crate::problem::ConvProblem;
 
 pub(super) fn ranked(conv: &ConvProblem, target: Target) -> Vec<(ConvTiles, f64)> {
     let flats = Jobs::promising(conv, 10, target);
-    let costed = flats.into_iter().flat_map(|flats| costed_tiles(conv, flats, target));
-    varied(costed.collect(), |a, b| {
+    let mut costed = Vec::new();
+    for flats @ [whole, _] in flats {
+        let is_mapped = SourceRows::suit(&whole, target);
+        // With varying sizes, a short menu keeps a layer on a few kernels.
+        let teams = if target.sizes == Sizes::Varying { 1..=1 } else { 0..=2 };
+        let feeds: Vec<_> =
+            teams.map(|teams| (teams, false)).chain(is_mapped.then_some((0, true))).collect();
+        costed.extend(costed_tiles(conv, flats, &feeds, target));
+        // Rows of narrow lines must be padded, to start on 128 bytes.
+        for vector in [2, 4].into_iter().filter(|&it| is_mapped && whole.periods[2] % it != 0) {
+            let padded =
+                |splits| Jobs::flatten(conv, &Folding { vector, ..whole.folding }, splits, target);
+            if let (Ok(whole), Ok(split)) = (padded(1), padded(2)) {
+                costed.extend(costed_tiles(conv, [whole, split], &[(0, true)], target));
+            }
+        }
+    }
+    varied(costed, |a, b| {
         [
             a.folding == b.folding,
             a.folding.vector == b.folding.vector,
@@ -22,18 +40,24 @@ pub(super) fn ranked(conv: &ConvProblem, target: Target) -> Vec<(ConvTiles, f64)
             a.teams == b.teams,
             (a.teams == 0) == (b.teams == 0),
             a.realigns == b.realigns,
+            (a.maps_source, a.maps_weights) == (b.maps_source, b.maps_weights),
         ]
     })
 }
 
+/// A feed is the teams, and whether the source is mapped.
 fn costed_tiles(
     conv: &ConvProblem,
     [whole, split]: [Flat; 2],
+    feeds: &[(usize, bool)],
     target: Target,
 ) -> Vec<(ConvTiles, f64)> {
     let (epilogue, masks) = (Epilogue::of_conv(conv), whole.tap_masks());
     let varying = target.sizes == Sizes::Varying;
     let fewest = fewest_splits(conv.numerics, whole.depth());
+    // With few rows, TMA would mostly fill in zeros.
+    let may_map = maps::suits_weights(&whole) && whole.target.channels >= 32;
+    let weight_maps: &[bool] = if may_map { &[false, true] } else { &[false] };
     let mut costed = Vec::new();
     // In short planes most tiles reach into a second image.
     let is_worth_realigning = whole.target.has_loose_planes() && whole.target.plane() >= 512;
@@ -50,11 +74,14 @@ fn costed_tiles(
             splits.dedup();
             for splits in splits {
                 let flat = if splits > 1 { &split } else { &whole };
-                for teams in [0, 1, 2].into_iter().filter(|&teams| !varying || teams == 1) {
-                    let tiles = ConvTiles { units, teams, splits, ..shape };
-                    let schedule =
-                        ConvSchedule::new(flat, &epilogue, masks.as_deref(), &tiles, target);
-                    costed.extend(schedule.map(|schedule| (tiles, cycles(&schedule, target))));
+                for &(teams, maps_source) in feeds {
+                    for &maps_weights in weight_maps {
+                        let tiles =
+                            ConvTiles { units, teams, splits, maps_source, maps_weights, ..shape };
+                        let schedule =
+                            ConvSchedule::new(flat, &epilogue, masks.as_deref(), &tiles, target);
+                        costed.extend(schedule.map(|schedule| (tiles, cycles(&schedule, target))));
+                    }
                 }
             }
         }
@@ -78,6 +105,8 @@ fn shapes(flat: &Flat, realigns: bool, target: Target) -> Vec<ConvTiles> {
                 teams: 1,
                 splits: 1,
                 realigns,
+                maps_source: false,
+                maps_weights: false,
             };
             if with(0).job().rows() >= 2 * flat.target.folded_channels().next_multiple_of(64) {
                 continue;
@@ -105,58 +134,4 @@ fn shapes(flat: &Flat, realigns: bool, target: Target) -> Vec<ConvTiles> {
         }
     }
     shapes
-}
-
-/// A rough time, from the busiest multiprocessor's products, loads and stores.
-pub fn cycles(schedule: &ConvSchedule, target: Target) -> f64 {
-    let costs = &target.costs.hopper_conv;
-    let ConvSchedule { jobs, tiles, gather, rings, .. } = schedule;
-    let (chunks, taps) = jobs.work();
-    let sharers = if tiles.sharing == Sharing::Turns { 1.0 } else { 2.0 };
-
-    let instructions = taps * sharers * (tiles.blocks * tiles.units / 2) as f64;
-    let batches = taps / rings.stage_taps as f64;
-    let products =
-        instructions * hopper::wgmma_cycles(tiles.width) + batches * costs.batch / sharers;
-    let source_bytes = (tiles.units * jobs.stage_pixels * UNIT_BYTES) as f64;
-    let weight_bytes = taps * jobs.tap_bytes() as f64;
-    let streamed = if rings.resident { 0.0 } else { weight_bytes };
-    let loads =
-        target.l2_cycles(costs.source_traffic * source_bytes + costs.weight_traffic * streamed);
-    let congestion = if hopper::streams_result(jobs.epilogue) { costs.congestion } else { 0.0 };
-    let (latency, filling) = match tiles.teams {
-        0 => (0.0, source_bytes / 128.0),
-        _ => (
-            gather.wait_cycles(target)
-                + congestion
-                + costs.issue * gather.issue_cycles(target)
-                + gather.wavefronts(target),
-            gather.wavefronts(target),
-        ),
-    };
-    let gathering = latency * if tiles.teams == 2 { costs.two_teams } else { 1.0 };
-    let shared = costs.operand_reads * instructions * (16.0 + tiles.width as f64 / 4.0)
-        + costs.filling * filling
-        + streamed / 128.0;
-    let sum = chunks * slowest([products, loads, gathering, shared]);
-
-    let stores = jobs.store_cycles(target);
-    let waves = jobs.count().div_ceil(schedule.blocks) as f64;
-    let busiest = match tiles.sharing {
-        Sharing::Turns => {
-            waves
-                * slowest([
-                    sum,
-                    costs.ping_pong_work * (chunks * products + stores),
-                    costs.ping_pong_stores * stores,
-                ])
-                + stores
-        }
-        _ => waves * (costs.mainloop * sum + costs.stores * stores),
-    };
-    let memory = costs.traffic * target.memory_cycles(jobs.memory_bytes());
-    costs.launch
-        + slowest([busiest + costs.first_gather * latency, memory])
-        + jobs.other_cycles(target)
-        + target.first_pass_cycles(&jobs.flat.conv, schedule.carries_prologue)
 }

@@ -11,7 +11,7 @@ impl LinedGemm {
         line_elements(self.numerics)
     }
 
-    /// Describes source `index` to TMA.
+    /// Describes source `index` to TMA, in boxes of one stage's depth.
     pub fn map(&self, index: usize, box_outer: usize) -> TensorMap {
         let bytes = self.numerics.dtype.bytes();
         let transposed = self.transposed[index.min(1)];
@@ -22,7 +22,7 @@ impl LinedGemm {
             rounds_to_tf32: self.numerics.tf32,
             sizes,
             strides: strides.into_iter().map(|stride| stride * bytes).collect(),
-            tile: vec![line, if transposed { line } else { box_outer }],
+            tile: if transposed { vec![box_outer, line] } else { vec![line, box_outer] },
             windows: Vec::new(),
         };
         match self.sources[index] {

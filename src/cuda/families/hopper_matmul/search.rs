@@ -12,18 +12,16 @@ pub fn ranked(product: &LinedGemm, target: Target) -> Vec<(MatmulTiles, f64)> {
     let mut all = Vec::new();
     for rows in TILE_ROWS.into_iter().filter(|&rows| rows <= tallest) {
         for columns in (8..=256).step_by(8) {
-            for shared in [Shared::None, Shared::Input, Shared::Weight] {
+            for shared in Shared::ALL {
                 for alternate in [false, true] {
                     let unsplit = MatmulTiles { rows, columns, alternate, shared, splits: 1 };
                     if unsplit.check(product).and_then(|()| unsplit.room(product, target)).is_err()
                     {
                         continue;
                     }
-                    let blocks =
-                        unsplit.counts(product).iter().product::<usize>() * unsplit.cluster();
+                    let jobs = unsplit.counts(product).iter().product::<usize>();
                     let fewest = unsplit.split(product).count;
-                    let filling =
-                        (fewest * blocks).next_multiple_of(target.gpu.multiprocessors) / blocks;
+                    let filling = (fewest * jobs).next_multiple_of(unsplit.wave(target)) / jobs;
                     let most = filling.min(product.epilogue.most_splits());
                     let mut counts = Vec::from(
                         [most, most * 2 / 3]
@@ -66,28 +64,37 @@ fn load_cycles(
     let count = [tiles.rows.min(product.rows), tiles.loaded_columns(product)][factor];
     // A line that straddles two of L2's takes more requests.
     let straddling = match product.line_alignment(factor, [tiles.rows, tiles.columns][factor]) {
+        _ if tiles.panels(product)[factor] < product.line() => costs.narrow_panels,
         LINE_BYTES => 1.0,
         64 => costs.half_lines,
         _ => costs.unaligned_lines,
     };
     let lines = count as f64 * straddling;
-    let is_shared = tiles.shared == [Shared::Input, Shared::Weight][factor];
-    let (share, gatherers) = match tiles.boxes(product)[factor] {
-        _ if !is_shared => (1.0, 1.0),
+    let sharers = tiles.shared.sharers()[factor];
+    let share = match (sharers, tiles.boxes(product)[factor]) {
+        (1, _) => 1.0,
+        (4, _) => costs.multicast_by_four,
         // Blocks that share an odd number of boxes load unequal parts of them.
-        boxes if boxes > 1 && boxes % 2 == 1 => (costs.uneven_multicast, 2.0),
-        _ => (costs.multicast, 2.0),
+        (_, boxes) if boxes > 1 && boxes % 2 == 1 => costs.uneven_multicast,
+        _ => costs.multicast,
     };
+    let crossing = if product.transposed[factor] { costs.transposed_lines } else { 1.0 };
     let (each_line, striding) = match product.sources[factor] {
-        Source::Windows(it) if it.is_strided() => (costs.im2col_line, costs.strided_lines),
-        Source::Windows(_) => (costs.im2col_line, 1.0),
+        Source::Windows(it) => (
+            costs.im2col_line + costs.padding_line * it.padding(),
+            if it.is_strided() { costs.strided_lines } else { 1.0 },
+        ),
         _ => (0.0, 1.0),
     };
     let bytes = lines * LINE_BYTES as f64;
     let gathering = lines * each_line
         + product.ragged_lines(factor, count) * costs.ragged_line
         + product.absent_lines(factor, count) * costs.absent_line;
-    [target.l2_cycles(striding * share * bytes), bytes / costs.inflow_rate, gathering / gatherers]
+    [
+        target.l2_cycles(crossing * striding * share * bytes),
+        bytes / costs.inflow_rate,
+        gathering / sharers as f64,
+    ]
 }
 
 /// One step of the mainloop, while a share of the multiprocessors is `busy`.
@@ -145,11 +152,11 @@ fn memory_cycles(product: &LinedGemm, tiles: &MatmulTiles, target: Target) -> f6
         .map(|(factor, readers)| if readers > 1 { product.bytes(factor) } else { 0 });
     let moved = epilogue.tensor_bytes + epilogue.side_bytes() - product.skipped_bytes;
     // A split's tiles read the same lines at the same time, unless one has less to load and runs ahead.
-    let is_short =
-        |count: usize, size: usize, all| count > 1 && count * size >= all + product.line();
+    let panels = tiles.panels(product);
+    let is_short = |count: usize, size: usize, all, panel| count > 1 && count * size >= all + panel;
     let drifts = tiles.split(product).count > 1
-        && (is_short(row_tiles, tiles.rows, product.rows)
-            || is_short(column_tiles, tiles.loaded_columns(product), product.columns));
+        && (is_short(row_tiles, tiles.rows, product.rows, panels[0])
+            || is_short(column_tiles, tiles.loaded_columns(product), product.columns, panels[1]));
     let drifted = usize::from(drifts) * moved.saturating_sub(hopper::L2_BYTES / 2);
     let cuts_lines = !product.swapped && tiles.row_alignment(product) < LINE_BYTES;
     costs.traffic * target.memory_cycles(moved)
@@ -163,7 +170,7 @@ pub fn cycles(product: &LinedGemm, tiles: &MatmulTiles, target: Target) -> f64 {
     let (costs, splits) = (&target.costs.hopper_matmul, tiles.split(product).count);
     costs.launch
         + kernel_cycles(product, tiles, target)
-        + costs.cluster * (tiles.cluster() - 1) as f64
+        + costs.cluster * f64::from(tiles.cluster().ilog2())
         + target.second_pass_cycles(&product.epilogue, tiles.can_carry(product, target))
         + product.other_cycles(splits, target)
 }

@@ -25,13 +25,34 @@ pub struct MatmulTiles {
     pub splits: usize,
 }
 
-/// The factor that the two blocks of a cluster load once for both.
+/// What the blocks of a cluster load once for all of them.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Shared {
     None,
     Input,
     Weight,
+    /// By two blocks each, of four.
+    Both,
+    InputByFour,
+    WeightByFour,
+}
+
+impl Shared {
+    pub const ALL: [Self; 6] =
+        [Self::None, Self::Input, Self::Weight, Self::Both, Self::InputByFour, Self::WeightByFour];
+
+    /// The blocks that have the same tile of the input, and of the weight.
+    pub fn sharers(self) -> [usize; 2] {
+        match self {
+            Self::None => [1, 1],
+            Self::Input => [2, 1],
+            Self::Weight => [1, 2],
+            Self::Both => [2, 2],
+            Self::InputByFour => [4, 1],
+            Self::WeightByFour => [1, 4],
+        }
+    }
 }
 
 /// How a tile is finished: see `Storing` in `common/types.cuh`.
@@ -60,7 +81,14 @@ impl MatmulTiles {
     }
 
     pub fn cluster(&self) -> usize {
-        if self.shared == Shared::None { 1 } else { 2 }
+        self.shared.sharers().iter().product()
+    }
+
+    /// The clusters that run at once. One must lie within a GPC, and of an H100's 132 multiprocessors
+    /// only 120 make fours.
+    pub fn wave(&self, target: Target) -> usize {
+        let all = target.gpu.multiprocessors;
+        (if self.cluster() > 2 { all * 10 / 11 } else { all } / self.cluster()).max(1)
     }
 
     pub fn image_tiles(&self, product: &LinedGemm) -> usize {
@@ -69,10 +97,10 @@ impl MatmulTiles {
 
     /// How many of a cluster's tiles cover the rows, and the columns.
     pub fn counts(&self, product: &LinedGemm) -> [usize; 2] {
-        let doubled = |size, by| if self.shared == by { 2 * size } else { size };
+        let [across, down] = self.shared.sharers();
         [
-            (product.images() * self.image_tiles(product)).div_ceil(doubled(1, Shared::Weight)),
-            product.columns.div_ceil(doubled(self.columns, Shared::Input)),
+            (product.images() * self.image_tiles(product)).div_ceil(down),
+            product.columns.div_ceil(across * self.columns),
         ]
     }
 
@@ -81,20 +109,28 @@ impl MatmulTiles {
         product.split(steps, self.splits)
     }
 
+    /// The outer indices in a line of the input and of each weight, if they are transposed. Half
+    /// lines load no column that the tile lacks.
+    pub fn panels(&self, product: &LinedGemm) -> [usize; 2] {
+        let line = product.line();
+        let may_halve = product.transposed[1] && !matches!(product.sources[1], Source::Windows(_));
+        [line, if may_halve && self.columns % line == line / 2 { line / 2 } else { line }]
+    }
+
     /// The TMA boxes of the input, and of each weight. A shared factor needs one for each block.
     pub fn boxes(&self, product: &LinedGemm) -> [usize; 2] {
-        let halved =
-            [self.shared == Shared::Input, self.shared == Shared::Weight && product.products == 1];
-        let fewest = |i: usize| 1 + usize::from(halved[i]);
+        let fewest = |i: usize| self.shared.sharers()[i].div_ceil([1, product.products][i]);
         [0, 1].map(|i| match product.transposed[i] {
-            true => [self.rows, self.columns][i].div_ceil(product.line()).max(fewest(i)),
+            true => {
+                [self.rows, self.columns][i].div_ceil(self.panels(product)[i]).max(fewest(i).min(2))
+            }
             false => fewest(i),
         })
     }
 
     /// Of all the weights. A transposed one comes in whole panels, of which the last may be part used.
     pub fn loaded_columns(&self, product: &LinedGemm) -> usize {
-        let panel = if product.transposed[1] { product.line() } else { 1 };
+        let panel = if product.transposed[1] { self.panels(product)[1] } else { 1 };
         self.columns.next_multiple_of(panel) * product.products
     }
 
@@ -142,7 +178,7 @@ impl MatmulTiles {
         let (epilogue, [_, column_tiles]) = (&product.epilogue, self.counts(product));
         self.storing(product) == Storing::Runs
             && (epilogue.fusion.may_need_own_pass() || epilogue.demands.terms > 0)
-            && column_tiles * self.cluster() <= target.gpu.multiprocessors
+            && column_tiles <= self.wave(target)
     }
 
     pub fn can_carry(&self, product: &LinedGemm, target: Target) -> bool {
@@ -193,8 +229,7 @@ impl MatmulTiles {
     /// The clusters of the persistent grid.
     pub fn clusters(&self, product: &LinedGemm, target: Target) -> usize {
         let step = if self.keeps_columns(product, target) { self.counts(product)[1] } else { 1 };
-        let room = (target.gpu.multiprocessors / self.cluster()).max(1);
-        self.jobs(product).min(room / step * step)
+        self.jobs(product).min(self.wave(target) / step * step)
     }
 
     pub fn check(&self, product: &LinedGemm) -> Result<()> {
@@ -224,7 +259,9 @@ impl MatmulTiles {
         require(self.rows >= 64 || !product.swapped, "swapped rows come in whole blocks")?;
         let boxes = self.boxes(product);
         let is_whole = |i: usize, outer: usize| {
-            outer.is_multiple_of(boxes[i] * if product.transposed[i] { product.line() } else { 8 })
+            outer.is_multiple_of(
+                boxes[i] * if product.transposed[i] { self.panels(product)[i] } else { 8 },
+            )
         };
         // A panel must not reach from one tap into the next, nor leave a gap between two weights.
         let may_cut = product.products == 1 && !matches!(product.sources[1], Source::Windows(_));

@@ -8,6 +8,7 @@ use self::schedule::{LINE_UNITS, STAGE_DEPTH, ThirdsSchedule, applies, by_role, 
 use super::common::hopper::{self, BARRIER_BYTES};
 use super::common::implicit_gemm::ImplicitGemm;
 use super::common::packing::Copies;
+use super::common::roll_call::Work;
 use super::common::size_class::MOST_CLASS_ROWS;
 use super::common::{Claim, Family, Offer, Sources, Target, UNIT_BYTES, embed};
 use crate::Result;
@@ -99,13 +100,15 @@ fn program(
         .constant("WIDTH", tiles.width)
         .constant("STAGES", ring_stages)
         .constant("PAIRS_ADJOIN", pairs_adjoin)
-        .value("jobs", schedule.jobs())
         .value("split_depth", split.steps * STAGE_DEPTH)
         .value("band_width", band_width)
         .value_divisor("band_tiles", band_width * loaded_tiles)
         .value_divisor("tiles", loaded_tiles * packed_tiles);
     let shared_bytes = ring_stages * stage_bytes + BARRIER_BYTES;
     let grid = Grid::new(schedule.blocks(target), registers.threads, shared_bytes);
+    let cycles = search::cycles(&schedule, target);
+    let work = Work { items: schedule.jobs(), teams: 1, quorum: Some(1), cycles };
+    work.describe(&mut program, &mut launch, grid, target);
     program.launches.push(launch.finish(grid));
     product.epilogue.finish(&mut program, partials, target);
     Ok(program)

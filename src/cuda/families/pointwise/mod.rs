@@ -88,9 +88,13 @@ impl Spread {
 
         let value_bytes = usize::from(fusion.reads_value()) * numerics.dtype.bytes();
         let run_words = (vector * (value_bytes + demands.loaded_bytes)).div_ceil(4).max(1);
-        let unroll = (LOADED_BYTES / 4 / run_words).clamp(1, 4);
+        // A pass that only adds has no addresses to keep, and its registers go to further loads.
+        let only_adds = fusion.returned().is_none()
+            && demands.stored_bytes + demands.loaded_bytes + demands.terms == 0;
+        let (most_unrolled, others) = if only_adds { (8, 24) } else { (4, 40) };
+        let unroll = (LOADED_BYTES / 4 / run_words).clamp(1, most_unrolled);
         let registers =
-            40 + owned * held + unroll * (run_words + 1) + vector * demands.stored_bytes / 2;
+            others + owned * held + unroll * (run_words + 1) + vector * demands.stored_bytes / 2;
         // A thread computes the terms of each of a block's channels.
         let runs = shape.channels / owned;
         let lanes = match runs.div_ceil(THREADS / owned) {

@@ -32,7 +32,7 @@ struct Load {
   Block* block;
   u32 target;
   u32 barrier;
-  bool swizzled;
+  u32 line_bytes;  // 16 if it is not swizzled.
   std::vector<u8> bytes;
 };
 
@@ -64,7 +64,8 @@ void update(Barrier& barrier, int arrivals, long bytes) {
 void start(Load load) {
   barrier_at(*load.block, load.barrier);
   const u32 bytes = load.bytes.size();
-  memset(shared_at(*load.block, load.target, bytes, load.swizzled ? ROW_BYTES : 16), 0xff, bytes);
+  memset(shared_at(*load.block, load.target, bytes, load.line_bytes > 16 ? ROW_BYTES : 16), 0xff,
+         bytes);
   loads.push_back(std::move(load));
 }
 
@@ -136,10 +137,14 @@ std::vector<u8> read_windows(const TensorMap& map, Corner corner, Corner tap) {
   return box;
 }
 
-void deliver(const Delivery& to, bool to_pair, const std::vector<u8>& box) {
-  if (!to_pair) return start({self->block, to.target, to.barrier, true, box});
-  if (launch.cluster != 2) fail("a multicast in a cluster of %u", launch.cluster);
-  for (Block& block : cluster) start({&block, to.target, to.barrier, true, box});
+void deliver(const Delivery& to, bool multicast, const TensorMap& map, const std::vector<u8>& box) {
+  const u32 line_bytes = tiling_of(map).box[0] * tiling_of(map).strides[0];
+  if (!multicast) return start({self->block, to.target, to.barrier, line_bytes, box});
+  if (to.blocks == 0 || to.blocks >> launch.cluster)
+    fail("a multicast to the blocks %x", to.blocks);
+  for (unsigned rank = 0; rank < launch.cluster; ++rank) {
+    if (to.blocks >> rank & 1) start({&cluster[rank], to.target, to.barrier, line_bytes, box});
+  }
 }
 
 void start_store(const TensorMap& map, Corner corner, u32 source) {
@@ -158,15 +163,20 @@ void start_store(const TensorMap& map, Corner corner, u32 source) {
 
 }  // namespace
 
-void load_box(const Delivery& to, bool to_pair, const TensorMap& map, int x, int y, int z) {
-  deliver(to, to_pair, read_box(map, {x, y, z}));
+void load_box(const Delivery& to, bool multicast, const TensorMap& map, int x, int y, int z) {
+  deliver(to, multicast, map, read_box(map, {x, y, z}));
 }
 
-void load_windows(const Delivery& to, bool to_pair, const TensorMap& map, int channel, int image,
+void load_windows(const Delivery& to, bool multicast, const TensorMap& map, int channel, int image,
                   const int (&corner)[3], const u16 (&tap)[3]) {
   Corner first = {channel, corner[2], corner[1], corner[0]};
   first.at[1 + tiling_of(map).spatial_rank] = image;
-  deliver(to, to_pair, read_windows(map, first, {tap[2], tap[1], tap[0]}));
+  deliver(to, multicast, map, read_windows(map, first, {tap[2], tap[1], tap[0]}));
+}
+
+void load_patch(const Delivery& to, bool multicast, const TensorMap& map, int channel, int image,
+                const int (&corner)[3]) {
+  deliver(to, multicast, map, read_box(map, {channel, corner[2], corner[1], corner[0], image}));
 }
 
 bool deliver_one_load() {
@@ -175,7 +185,7 @@ bool deliver_one_load() {
   Barrier& barrier = barrier_at(*load.block, load.barrier);
   for (u32 offset = 0; offset < load.bytes.size(); offset += 16) {
     const u32 address = load.target + offset;
-    const u32 target = load.swizzled ? swizzle(address, ROW_BYTES) : address;
+    const u32 target = swizzle(address, load.line_bytes);
     memcpy(shared_at(*load.block, target, 16, 16), &load.bytes[offset], 16);
     load.block->stores[(target - SHARED_START) / sizeof(Unit)] = {};
   }
@@ -235,7 +245,7 @@ void load_bulk(u32 target, const void* source, u32 bytes, u32 barrier) {
   if (u64(source) % 16 || bytes % 16) fail("a bulk copy of %u bytes from %p", bytes, source);
   check_global(u64(source), bytes, Use::read);
   const u8* first = static_cast<const u8*>(source);
-  start({self->block, target, barrier, false, {first, first + bytes}});
+  start({self->block, target, barrier, 16, {first, first + bytes}});
 }
 
 void store_box(const TensorMap& map, int inner, int outer, u32 source, bool) {

@@ -1,5 +1,6 @@
 //! The host's side of `common/flat/filter_tile.cuh`: a weight gradient, cut into tiles and splits.
 
+use super::filter_sums::FilterSums;
 use super::foldings::{foldings, promising};
 use super::form::{Flat, Folding};
 use super::gather::Gather;
@@ -9,9 +10,9 @@ use crate::Result;
 use crate::backend::Sizes;
 use crate::cuda::families::common::conv_tensor::skipped_bytes;
 use crate::cuda::families::common::fusion::Epilogue;
-use crate::cuda::families::common::split_k::{Split, adding, fewest_splits};
+use crate::cuda::families::common::split_k::Split;
 use crate::cuda::families::common::target::{Target, UNIT_BYTES, unit_elements};
-use crate::cuda::program::{Buffer, Grid, Launch, LaunchBuilder, Program};
+use crate::cuda::program::{Grid, LaunchBuilder, Program};
 use crate::error::require;
 use crate::problem::{ConvPass, ConvProblem, Operand};
 
@@ -90,12 +91,9 @@ impl<'a> FilterTiles<'a> {
         let room = limit.saturating_sub(packed_units * UNIT_BYTES + 1024);
         let tile_count = flat.groups() * row_tiles * column_tiles;
         let most = room / (tile_count * tile.rows * tile.width * 4);
-        // Whole waves, and as few as keep each sum short enough to be accurate.
         let wave = target.gpu.multiprocessors * tile.resident;
-        let fewest = fewest_splits(conv.numerics, flat.pixels());
-        let filling = (fewest * tile_count).next_multiple_of(wave) / tile_count;
-        require(most >= fewest, "the partial sums take too much workspace")?;
-        let split = Split::new(steps, filling.min(most).min(steps.div_ceil(2)).max(fewest));
+        let split =
+            Split::filling([tile_count, wave], steps, (conv.numerics, flat.pixels()), most)?;
         let tiles = Self { flat, tile, row_tiles, column_tiles, split, source_units, packed };
         require(tiles.blocks() < 1 << 31, "the grid is too large").map(|()| tiles)
     }
@@ -176,33 +174,10 @@ impl<'a> FilterTiles<'a> {
             .fixed("groups", flat.groups())
             .value("pixels", flat.pixels())
             .value("split_pixels", self.split.steps * tile.pixels);
-        program.launches.extend([launch.finish(grid), self.finish(partials, target)]);
+        let (rows, columns) = (self.row_tiles * tile.rows, self.column_tiles * tile.width);
+        let sums = FilterSums { flat: *flat, rows, columns, splits: self.split.count };
+        program.launches.extend([launch.finish(grid), sums.finish(partials, target)]);
         program
-    }
-
-    /// `common/flat/finish_weight_grad.cu`.
-    fn finish(&self, partials: Buffer, target: Target) -> Launch {
-        let Self { flat, split, .. } = self;
-        let conv = &flat.conv;
-        let runs = conv.groups * 2 * conv.out_channels.div_ceil(8) * conv.in_channels * conv.taps();
-        let file = "common/flat/finish_weight_grad.cu";
-        let mut launch =
-            target.launch("finish_weight_grad", file, conv.numerics, self.partial_sums());
-        flat.describe_filter(&mut launch);
-        let strides = conv.weight.strides;
-        launch
-            .constant("MERGED", flat.folding.merged)
-            .constant("FILTERS", conv.out_channels)
-            .constant("FILTERS_FASTEST", strides[0] == 1)
-            .constant("CHANNELS_FASTEST", strides[1] == 1)
-            .nested("Source", "source", |launch| flat.source.describe_folding(launch))
-            .pointer("partials", "const float", partials)
-            .pointer("result", "Element", Operand::Weight)
-            .fixed_list("stride", &strides)
-            .fixed("groups", conv.groups)
-            .value("rows", self.row_tiles * self.tile.rows)
-            .value("columns", self.column_tiles * self.tile.width);
-        adding(launch, split.count, runs, target)
     }
 }
 

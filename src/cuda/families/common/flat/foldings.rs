@@ -1,9 +1,10 @@
 //! The foldings that are worth costing for a convolution.
 
 use super::form::{Flat, Folding};
-use super::view::Mixing;
-use crate::cuda::families::common::Target;
+use super::view::{Mixing, View};
+use crate::backend::Sizes;
 use crate::cuda::families::common::ranking::cheapest;
+use crate::cuda::families::common::{Target, UNIT_BYTES};
 use crate::problem::{ConvPass, ConvProblem};
 
 /// Every folding that gives a different flat form and has a reason to be faster.
@@ -20,24 +21,46 @@ pub fn foldings(conv: &ConvProblem, target: Target) -> Vec<Folding> {
                         merged,
                         vector,
                         follows_channels: false,
+                        strip: None,
                     }));
                 }
             }
         }
     }
-    all.retain_mut(|folding| {
-        let Ok(flat) = Flat::new(conv, folding, target.sizes, conv.numerics.dtype.bytes()) else {
-            return false;
-        };
-        // Only Hopper's families have been run and timed this way.
-        folding.follows_channels = target.gpu.is_hopper()
-            && (flat.source.has_narrow_runs() || flat.target.has_narrow_runs());
-        is_distinct(&flat)
-    });
-    all
+    let mut distinct = Vec::new();
+    for folding in all {
+        let flat = Flat::new(conv, &folding, target.sizes, conv.numerics.dtype.bytes());
+        let Some(flat) = flat.ok().filter(is_distinct) else { continue };
+        let follows_channels = flat.source.has_narrow_runs() || flat.target.has_narrow_runs();
+        let strips = [None].into_iter().chain(strips(&flat, target).map(Some));
+        distinct.extend(strips.map(|strip| Folding { follows_channels, strip, ..folding }));
+    }
+    distinct
 }
 
-/// The `count` forms of least `effort`, and the least of each other way to unroll. Unrolling saves
+/// Where a tile has a halo of whole lines: of the strips of about 16, 32 and 64 pixels, those that
+/// pad the least.
+fn strips(flat: &Flat, target: Target) -> impl Iterator<Item = usize> {
+    let [planes, lines, line] = flat.axes;
+    // A strip of a plane is short runs of memory, which must at least be whole units.
+    let stays_fast = |view: &View| view.run > 1 || view.access_bytes() == UNIT_BYTES;
+    let is_wanted = target.sizes == Sizes::Fixed
+        && stays_fast(&flat.source)
+        && stays_fast(&flat.target)
+        && planes.reach() + lines.reach() > 0;
+    let (halo, vector) = (line.reach() + flat.lead, flat.folding.vector);
+    [12, 24, 48].into_iter().filter(move |&least| is_wanted && least > 2 * halo).filter_map(
+        move |least| {
+            let widths = (least..2 * least).rev().filter(|strip| strip.is_multiple_of(vector));
+            let padded = |&strip: &usize| {
+                line.outputs().div_ceil(strip) * (strip + halo).next_multiple_of(vector)
+            };
+            widths.filter(|strip| 3 * strip < 2 * line.outputs()).min_by_key(padded)
+        },
+    )
+}
+
+/// The `count` forms of least `effort`, and the least of each other way to unroll or cut. Unrolling saves
 /// padding but may leave no good tile, which `effort` cannot see.
 pub fn promising(
     flats: impl Iterator<Item = Flat>,
@@ -46,7 +69,8 @@ pub fn promising(
 ) -> Vec<Flat> {
     let mut chosen: Vec<Flat> = Vec::new();
     for flat in cheapest(usize::MAX, flats.map(|flat| (flat, effort(&flat)))) {
-        let is_new = chosen.iter().all(|other| other.folding.unrolled != flat.folding.unrolled);
+        let way = |flat: &Flat| (flat.folding.unrolled, flat.strips > 1);
+        let is_new = chosen.iter().all(|other| way(other) != way(&flat));
         if chosen.len() < count || is_new {
             chosen.push(flat);
         }

@@ -41,6 +41,18 @@ pub struct Folding {
     /// accesses.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub follows_channels: bool,
+    /// The target's flat pixels across each of the strips into which an image is cut, so that the
+    /// lines above and below a pixel are near it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub strip: Option<usize>,
+}
+
+impl Folding {
+    /// Folds nothing but `merged` groups.
+    pub fn of_groups(merged: usize) -> Self {
+        let (outputs, unrolled, mixing) = ([1; 3], [false; 3], [Mixing::None; 2]);
+        Self { outputs, unrolled, mixing, merged, vector: 1, follows_channels: false, strip: None }
+    }
 }
 
 /// A convolution in its flat form. The source is shifted by the taps, and the target is not: they
@@ -54,6 +66,8 @@ pub struct Flat {
     pub target: View,
     /// The flat pixels of a line, in rows; of a plane, in lines; and of an image, in planes.
     pub periods: [usize; 3],
+    /// Of one image. Each has those periods.
+    pub strips: usize,
     /// The shift of the first tap, which puts the source's vectors on aligned addresses.
     pub lead: usize,
 }
@@ -95,11 +109,21 @@ impl Flat {
         [source.follows_channels, target.follows_channels] = [folding.follows_channels; 2];
         let lead = source.vectorize(folding.vector, sizes);
         let mut periods = [axes[0].period(0), axes[1].period(0), axes[2].period(lead)];
+        let mut strips = 1;
+        if let Some(strip) = folding.strip {
+            let cuts =
+                (1..axes[2].outputs()).contains(&strip) && strip.is_multiple_of(source.vector);
+            require(cuts && sizes == Sizes::Fixed, "no such strip")?;
+            (strips, periods[2]) =
+                (axes[2].outputs().div_ceil(strip), strip + axes[2].reach() + lead);
+            target.strip_pixels = strip;
+        }
         periods[2] = periods[2].next_multiple_of(folding.vector);
-        target.vectorize(1 << periods[2].trailing_zeros(), sizes);
-        let size = periods.iter().try_fold(conv.batch, |size, &period| size.checked_mul(period));
+        target.vectorize(1 << (periods[2] | folding.strip.unwrap_or(0)).trailing_zeros(), sizes);
+        let size =
+            [strips].iter().chain(&periods).try_fold(conv.batch, |size, &n| size.checked_mul(n));
         require(size.is_some_and(|size| size < 1 << 40), "the padded images are too large")?;
-        Ok(Self { conv, folding: *folding, axes, source, target, periods, lead })
+        Ok(Self { conv, folding: *folding, axes, source, target, periods, strips, lead })
     }
 
     pub fn groups(&self) -> usize {
@@ -126,12 +150,14 @@ impl Flat {
 
     /// The flat pixels from one image to the next.
     pub fn image_period(&self) -> usize {
-        self.periods.iter().product()
+        self.strips * self.periods.iter().product::<usize>()
     }
 
     /// From the first flat pixel to just past the target's last.
     pub fn pixels(&self) -> usize {
-        (self.conv.batch - 1) * self.image_period() + self.distance(|axis| axis.outputs() - 1) + 1
+        let earlier = (self.conv.batch * self.strips - 1) * self.periods.iter().product::<usize>();
+        let in_earlier_strips = (self.strips - 1) * self.folding.strip.unwrap_or(0);
+        earlier + self.distance(|axis| axis.outputs() - 1) + 1 - in_earlier_strips
     }
 
     /// The source pixels that a tile reads beyond its own. It is a constant of the kernel, so with
@@ -150,7 +176,11 @@ impl Flat {
 
     /// What `common/flat/view.cuh` needs to place a pixel.
     pub fn describe_pixels(&self, launch: &mut LaunchBuilder) {
-        launch.value("batch", self.conv.batch).divisor_list("period", &self.periods);
+        launch
+            .value("batch", self.conv.batch)
+            .divisor_list("period", &self.periods)
+            .fixed("strips", self.strips)
+            .fixed("strip", self.folding.strip.unwrap_or(0));
     }
 
     /// The shift of each tap.

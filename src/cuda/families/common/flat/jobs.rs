@@ -42,6 +42,8 @@ pub struct JobTile {
     pub splits: usize,
     /// Whether a launch of its own packs the source first.
     pub packs: bool,
+    /// The same for the weights.
+    pub packs_weights: bool,
     /// The pixels that each warpgroup shares with the next, for [`Scatter::realigning`]; else 0.
     pub overlap: usize,
 }
@@ -142,8 +144,8 @@ impl<'a> Jobs<'a> {
             let pixels = earlier_pixels + pixel_tiles * tile.pixels() + halo;
             PackedPixels::new(&flat.source, phase_chunks * tile.units, pixels)
         });
-        let packed_units =
-            weights.total_units(flat) + packed.map_or(0, |packed| packed.total_units(flat));
+        let weight_units = if tile.packs_weights { weights.total_units(flat) } else { 0 };
+        let packed_units = weight_units + packed.map_or(0, |packed| packed.total_units(flat));
         let partials = if split.count > 1 { 4 * split.count * epilogue.sums() } else { 0 };
         let fits = packed_units * UNIT_BYTES + partials + 1024 <= epilogue.workspace_limit;
         require(fits, "the packed tensors take too much workspace")?;
@@ -237,7 +239,7 @@ impl<'a> Jobs<'a> {
     pub fn other_cycles(&self, target: Target) -> f64 {
         let Self { flat, epilogue, .. } = *self;
         self.packed.map_or(0.0, |packed| packed.cycles(flat, target))
-            + self.weights.cycles(flat, target)
+            + if self.tile.packs_weights { self.weights.cycles(flat, target) } else { 0.0 }
             + target.second_pass_cycles(epilogue, self.carries_epilogue)
             + target.adding_cycles(self.split.count, flat.conv.span(flat.conv.result()))
     }
@@ -255,7 +257,10 @@ impl<'a> Jobs<'a> {
         let conv = &flat.conv;
         let mut program = Program::default();
         let packed_source = packed.map(|packed| packed.pack(&mut program, flat, false, target));
-        let packed_weights = weights.pack(&mut program, flat, target);
+        let packed_weights = match tile.packs_weights {
+            true => weights.pack(&mut program, flat, target),
+            false => Operand::Weight.into(),
+        };
         let partials = epilogue.reserve(&mut program, split.count)?;
         // The sums by channel have a part for each mixed phase of each warp that has a channel.
         let warps = if tile.sharing == Sharing::Rows || grid.threads == WARPGROUP { 4 } else { 8 };

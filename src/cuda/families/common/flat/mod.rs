@@ -3,6 +3,7 @@
 //! `common/flat/view.cuh` describes that form. A [`Folding`] is one way to reach it.
 
 mod axis;
+mod filter_sums;
 mod filter_tiles;
 mod foldings;
 mod form;
@@ -13,6 +14,7 @@ mod pack_weights;
 mod scatter;
 mod view;
 
+pub use self::filter_sums::FilterSums;
 pub use self::filter_tiles::{FilterTile, FilterTiles};
 pub use self::form::{Flat, Folding, applies, is_large};
 pub use self::gather::{Gather, SHARED_BYTES_WITH_GATHERS};

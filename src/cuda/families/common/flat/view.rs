@@ -46,6 +46,8 @@ pub struct View {
     widens: bool,
     /// As in [`Folding`](super::Folding).
     pub follows_channels: bool,
+    /// Unless 0, only so many pixels of a strip's line exist. The rest are the next strip's.
+    pub strip_pixels: usize,
 }
 
 impl View {
@@ -71,6 +73,7 @@ impl View {
             vector: 1,
             widens: false,
             follows_channels: false,
+            strip_pixels: 0,
         };
         let (width, stride) = (axes[2], layout.strides[4]);
         view.run = view.adjacent_channels();
@@ -113,6 +116,7 @@ impl View {
             (size == 1 || self.layout.strides[2 + i] == elements).then_some(elements * size)
         };
         self.axes.iter().all(is_plain)
+            && self.strip_pixels == 0
             && (0..3).rev().try_fold(1, extend).is_some_and(|plane| plane > 1)
             && self.access_bytes() < UNIT_BYTES
     }
@@ -201,6 +205,7 @@ impl View {
             .fixed_list("phase_step", &self.axes.map(|axis| axis.phase_step))
             .fixed_list("span", &self.axes.map(|axis| axis.span))
             .fixed("widens", self.widens.into())
+            .fixed("strip_pixels", self.strip_pixels)
             .fixed("adjacent", self.adjacent)
             .fixed("vector", self.vector)
             .fixed("line_threads", line_threads)

@@ -27,6 +27,17 @@ impl Sweep {
         (self.size as isize - 1 + upper - lower) as usize / step + 1
     }
 
+    /// The share of its windows' elements that lie inside the tensor.
+    fn coverage(&self) -> f64 {
+        let step = self.corners.step as f64;
+        let inside = (0..self.filter).map(|tap| {
+            let first = (self.corners.lower + (tap * self.dilation) as isize) as f64;
+            let end = ((self.size as f64 - first) / step).ceil().min(self.count() as f64);
+            (end - (-first / step).ceil().max(0.0)).max(0.0)
+        });
+        inside.sum::<f64>() / (self.filter * self.count()) as f64
+    }
+
     fn reach(&self) -> usize {
         (self.filter - 1) * self.dilation
     }
@@ -58,6 +69,11 @@ impl Windows {
         let pixels = self.sizes()[1..].iter().product::<usize>();
         let bytes = pixels.saturating_mul(self.pitch * self.numerics.dtype.bytes());
         self.sweeps.iter().all(is_modest) && bytes < 1 << 40
+    }
+
+    /// The share of its lines that lie in the padding.
+    pub fn padding(&self) -> f64 {
+        1.0 - self.sweeps.iter().map(Sweep::coverage).product::<f64>()
     }
 
     pub fn is_strided(&self) -> bool {
