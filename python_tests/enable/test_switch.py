@@ -11,6 +11,7 @@ import torch
 
 import naiad
 from naiad.__main__ import main
+from support import planning
 from support.processes import Fork, in_new_process
 
 FLOPS = 2 * 24 * 40 * 56
@@ -121,7 +122,7 @@ def test_verdicts_are_listed_and_cleared_with_the_choices(tmp_path):
 
 
 def test_deterministic_mode_depends_on_no_timing(device):
-    is_hopper = device == "cpu" or torch.cuda.get_device_capability() == (9, 0)
+    is_hopper = device == "cpu" or planning.is_hopper()
     torch.use_deterministic_algorithms(True, warn_only=True)
     with naiad.enabled():
         assert multiply(CALLS, device)["calls_on_naiad"] == CALLS * is_hopper
@@ -129,7 +130,7 @@ def test_deterministic_mode_depends_on_no_timing(device):
 
 @pytest.mark.gpu
 def test_a_graph_captures_naiads_kernel_however_early_it_comes():
-    if torch.cuda.get_device_capability() != (9, 0):
+    if not planning.is_hopper():
         pytest.skip("only on Hopper does an untimed call go to Naiad")
     a, graph = torch.randn(72, 88, device="cuda"), torch.cuda.CUDAGraph()
     naiad.report(reset=True)

@@ -7,6 +7,7 @@ import torch
 from torch.cuda import green_contexts
 
 from naiad._library import control
+from support import planning
 from support.layers import assert_product, check_conv, factors, ops
 from support.processes import in_new_process
 from support.targets import assert_accurate
@@ -37,7 +38,7 @@ def on_its_stream(context):
 
 
 def planned_multiprocessors():
-    return int(control("last")["device"].split()[-2])
+    return planning.multiprocessors_of(control("last")["device"])
 
 
 def check_order(x, weight):
@@ -85,7 +86,7 @@ def work_in_green_contexts():
 
 
 def test_work_is_ordered_with_the_callers_and_planned_for_its_multiprocessors(tmp_path):
-    whole = torch.cuda.get_device_properties(0).multi_processor_count
+    whole = planning.all_multiprocessors()
     planned = in_new_process(tmp_path, work_in_green_contexts).value
     assert planned == [16, whole, 8, whole, 16, whole]
 
@@ -101,7 +102,7 @@ def work_with_a_carve_out():
 
 
 def test_pytorchs_carve_out_is_left_free(tmp_path):
-    whole = torch.cuda.get_device_properties(0).multi_processor_count
+    whole = planning.all_multiprocessors()
     assert in_new_process(tmp_path, work_with_a_carve_out).value == [whole, whole - 16, whole]
 
 

@@ -33,16 +33,21 @@ def conv_passes(channels, filters, size, batch=48):
     return run, (exact.detach(), exact.detach().square().sum((0, 2, 3)), *exact_grads)
 
 
-def product():
-    x, weight = (torch.randn(rows, 1032, device="cuda").bfloat16() for rows in (8200, 3000))
+def product(dtype=torch.bfloat16):
+    x, weight = (torch.randn(rows, 1032, device="cuda").to(dtype) for rows in (8200, 3000))
     return lambda: [ops.linear(x, weight)], [x.double() @ weight.double().T]
 
 
 @pytest.mark.parametrize("deterministic", [False, True])
 @pytest.mark.parametrize(
     "make",
-    [product, lambda: conv_passes(64, 64, 3, batch=96), lambda: conv_passes(512, 256, 1)],
-    ids=["linear", "3x3", "1x1"],
+    [
+        product,
+        lambda: product(torch.float32),
+        lambda: conv_passes(64, 64, 3, batch=96),
+        lambda: conv_passes(512, 256, 1),
+    ],
+    ids=["linear", "float32", "3x3", "1x1"],
 )
 def test_the_other_blocks_take_the_work(make, deterministic):
     from naiad.bench.holding import holding
@@ -58,5 +63,5 @@ def test_the_other_blocks_take_the_work(make, deterministic):
         with holding(held, patience_s=60):
             results = run()
         for result, first, exact in zip(results, alone, expected, strict=True):
-            assert_accurate(result, exact, 4e-3)
+            assert_accurate(result, exact, 1e-5 if alone[0].dtype == torch.float32 else 4e-3)
             assert torch.equal(result, first) or not deterministic

@@ -93,6 +93,8 @@ pub struct TensorMap {
     pub strides: Vec<usize>,
     /// The extents of the box that one instruction moves: with windows, channels and windows.
     pub tile: Vec<usize>,
+    /// In tiled mode, the step between the lines of a box, along the second dimension.
+    pub line_step: usize,
     /// For im2col mode, the axes between the channels and the images. Empty for tiled mode.
     pub windows: Vec<WindowAxis>,
 }
@@ -102,6 +104,7 @@ impl TensorMap {
     pub fn unbroken_bytes(&self) -> usize {
         let line = self.sizes[0] * self.dtype.bytes();
         let has_gaps = self.strides.first().is_some_and(|&pitch| pitch >= line + 64)
+            || self.line_step > 1
             || self.windows.first().is_some_and(|axis| axis.step > 1);
         if has_gaps { line } else { usize::MAX }
     }

@@ -107,6 +107,7 @@ coefficients! {
         absent_line, // More for a line of a mapped source that lies in the padding
         unaligned_lines, // Factor on mapped lines that straddle two
         cold_weights, // The share of memory's time for mapped weights that shows
+        strided_lines, // Factor on those that skip pixels
     }
     hopper_weight_grad: HopperWeightGradCosts {
         product,         // Each column of a `wgmma`

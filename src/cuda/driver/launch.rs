@@ -149,9 +149,11 @@ fn encode(map: &TensorMap, site: LaunchSite) -> Result<sys::CUtensorMap> {
     let (rank, address) = (map.sizes.len() as u32, site.address(map.buffer));
     let sizes = padded(&map.sizes, |size| size as u64);
     let strides = padded(&map.strides, |stride| stride as u64);
-    let tile = padded(&map.tile, |extent| extent as u32);
+    let mut tile = padded(&map.tile, |extent| extent as u32);
     let (mut lower, mut upper, mut steps) =
         ([0; MAX_MAP_RANK], [0; MAX_MAP_RANK], [1; MAX_MAP_RANK]);
+    // The driver counts the lines that are skipped.
+    (tile[1], steps[1]) = (tile[1] * map.line_step as u32, map.line_step as u32);
     for (i, axis) in map.windows.iter().enumerate() {
         (lower[i], upper[i], steps[1 + i]) =
             (axis.lower as i32, axis.upper as i32, axis.step as u32);

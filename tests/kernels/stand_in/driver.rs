@@ -47,6 +47,7 @@ pub fn encode(map: &TensorMap, address: usize) -> Outcome<Vec<u8>> {
             "the stand-in swizzles whole lines only",
         ),
         (map.windows.iter().all(|axis| (1..=8).contains(&axis.step)), "a window's step is 1 to 8"),
+        (map.line_step <= 8 && map.line_step * map.tile[1] <= 256, "a box steps too far"),
         (corners.all(|corner| (-limit..limit).contains(&corner)), "a corner is out of range"),
         (!map.rounds_to_tf32 || element == 4, "only float32 rounds to TF32"),
     ];
@@ -58,7 +59,7 @@ pub fn encode(map: &TensorMap, address: usize) -> Outcome<Vec<u8>> {
     };
     let short = [
         padded(&map.tile),
-        vec![map.rounds_to_tf32.into(), map.windows.len()],
+        vec![map.rounds_to_tf32.into(), map.line_step, map.windows.len()],
         windows(|axis| axis.lower),
         windows(|axis| axis.upper),
         windows(|axis| axis.step as isize),

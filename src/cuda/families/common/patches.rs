@@ -34,6 +34,7 @@ impl ConvTensor {
             sizes: vec![channels, width, height, depth, images],
             strides: pixels.map(|pixels| pixels * pitch * self.numerics.dtype.bytes()).into(),
             tile: vec![line, across, down, 1, 1],
+            line_step: 1,
             windows: Vec::new(),
         }
     }

@@ -47,7 +47,9 @@ impl SourceRows {
     pub fn map(&self, jobs: &Jobs) -> TensorMap {
         let (source, numerics) = (source_of(jobs.flat), jobs.flat.conv.numerics);
         let line = jobs.tile.units * unit_elements(numerics);
-        source.patch_map(source.operand.into(), self.pitch, [line, jobs.flat.periods[2], 1])
+        let map =
+            source.patch_map(source.operand.into(), self.pitch, [line, jobs.flat.periods[2], 1]);
+        TensorMap { line_step: jobs.flat.axes[2].source.step, ..map }
     }
 }
 
@@ -57,7 +59,8 @@ fn source_of(flat: &Flat) -> ConvTensor {
 }
 
 fn pixel_pitch(flat: &Flat) -> Option<usize> {
-    let is_box = flat.axes[2].source.step == 1 && !flat.source.mixes() && flat.periods[2] <= 256;
+    let step = flat.axes[2].source.step;
+    let is_box = step <= 8 && step * flat.periods[2] <= 256 && !flat.source.mixes();
     source_of(flat).pixel_pitch().filter(|_| is_box)
 }
 
@@ -100,6 +103,7 @@ pub fn weight_map(jobs: &Jobs, stage_taps: usize) -> TensorMap {
             ConvPass::InputGrad => vec![line_elements(conv.numerics), depth, stage_taps],
             _ => vec![depth, jobs.weights.rows, stage_taps],
         },
+        line_step: 1,
         windows: Vec::new(),
     }
 }

@@ -43,7 +43,8 @@ fn mapped_source(schedule: &ConvSchedule, mapped: SourceRows, target: Target) ->
     let rows = jobs.stage_pixels as f64 / flat.periods[2] as f64 + 1.0;
     let lines = rows * flat.periods[2] as f64;
     let absent = (1.0 - flat.target.plane() as f64 / flat.image_period() as f64).max(0.0);
-    let straddling = straddling(mapped.pitch * flat.source.bytes, line_bytes, target);
+    let striding = if flat.axes[2].source.step > 1 { costs.strided_lines } else { 1.0 };
+    let straddling = striding * straddling(mapped.pitch * flat.source.bytes, line_bytes, target);
     let tma = costs.mapped_row * rows
         + lines * (costs.mapped_line * straddling + costs.absent_line * absent);
     SourceCycles {

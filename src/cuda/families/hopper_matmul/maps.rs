@@ -23,6 +23,7 @@ impl LinedGemm {
             sizes,
             strides: strides.into_iter().map(|stride| stride * bytes).collect(),
             tile: if transposed { vec![box_outer, line] } else { vec![line, box_outer] },
+            line_step: 1,
             windows: Vec::new(),
         };
         match self.sources[index] {

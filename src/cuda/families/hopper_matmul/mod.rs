@@ -121,6 +121,7 @@ fn program(product: &LinedGemm, tiles: &MatmulTiles, target: Target) -> Result<P
             sizes: vec![product.columns, product.rows],
             strides: vec![product.columns * bytes],
             tile: vec![LINE_BYTES / bytes, 16],
+            line_step: 1,
             windows: Vec::new(),
         }));
     }

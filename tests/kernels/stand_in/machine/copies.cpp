@@ -18,7 +18,7 @@ struct Tiling {
   u64 strides[MAX_RANK];
   u32 sizes[MAX_RANK];
   u16 box[MAX_RANK];
-  u16 rounds_to_tf32;
+  u16 rounds_to_tf32, line_step;
   // In im2col mode, for width, height and depth. `box[1]` is then the number of windows.
   u16 spatial_rank;
   short lower[3], upper[3], steps[3];
@@ -90,7 +90,8 @@ void walk(const Tiling& tiling, Corner corner, Use access, Visit visit) {
     u64 address = tiling.address;
     bool inside = true;
     for (u32 axis = 0, rest = offset / element; axis < MAX_RANK; rest /= tiling.box[axis++]) {
-      const long index = long(corner.at[axis]) + rest % tiling.box[axis];
+      const long index =
+          long(corner.at[axis]) + rest % tiling.box[axis] * (axis == 1 ? tiling.line_step : 1);
       inside &= index >= 0 && index < tiling.sizes[axis];
       address += index * tiling.strides[axis];
     }
