@@ -85,8 +85,8 @@ const CONVOLUTIONS: &[&str] = &[
     "bf16 nhwc batch=2 groups=4 in=8 out=16 size=3x9x10 filter=2x3x3 pad=1 input=far sm=80",
     "tf32 nchw|nhwc batch=4 in=136 out=40 size=7x7 filter=1 bias sm=89 multiprocessors=108",
     // Before Hopper, as products: stages that span taps, phases with no taps, volumes, and copies.
-    "bf16|tf32 nhwc batch=5 in=72 out=136 size=8x7 filter=3 stride=1|2 pad=1 weight=first|last sm=80",
-    "f16|tf32 nhwc batch=9 in=40 out=72 size=20x31 filter=2x1 stride=3x2 pad=3x0 dilation=2x1 nan sm=89",
+    "bf16|tf32 nhwc batch=5 in=72 out=136 size=8x7 filter=3 stride=1|2 pad=1 weight=first|last nan sm=80",
+    "f16|tf32 nhwc batch=9 in=40 out=72 size=20x31 filter=2x1 stride=3x2 pad=3x0 dilation=2x1 sm=89",
     "f16 nhwc batch=3 in=48 out=104 size=5x7x8 filter=3x2x4 stride=2x1x2 pad=1x0x1 varying sm=80",
     "bf16|tf32 batch=3 in=58 out=72 size=9x7 filter=3x2 pad=1x2 weight=first|transposed sm=80",
 ];

@@ -64,12 +64,15 @@ impl AmpereMatmulTiles {
         })
     }
 
-    /// A thread keeps the offset and the coordinates of each of its windows, or else of its taps,
+    /// A thread keeps the offset and the coordinates of each of its windows, and of its taps if those stay,
     /// and some addresses in the other factor.
     fn window_registers(&self, product: &LinedGemm) -> usize {
         let copies = self.copies(product);
         let of = |factor: usize| match product.sources[factor] {
-            Source::Windows(_) => 3 * copies[factor][usize::from(product.transposed[factor])],
+            Source::Windows(_) if product.transposed[factor] => {
+                3 * (copies[factor][0] + copies[factor][1])
+            }
+            Source::Windows(_) => 3 * copies[factor][0],
             _ => copies[factor][0] / 2,
         };
         product.windows().map_or(0, |_| of(0) + of(1))
