@@ -4,10 +4,11 @@
 // bytes of depth for every row and column of the tile. Each consumer warpgroup multiplies
 // ROW_BLOCKS blocks of 64 rows by all the tile's columns, or, if ALTERNATE, owns every other tile.
 // A gate's two weights lie one after the other in the stage, and are one instruction's operand.
-// The blocks of a cluster take neighbouring tiles, and each loads a part of what they share.
+// The two blocks of a cluster take neighbouring tiles, and each loads half of what they share.
 //
 // Expects
 //   p.rows, p.columns, p.depth, p.maps, TILE_ROWS, TILE_COLUMNS, STAGES, ALTERNATE, STORING
+//   SHARES_INPUT, SHARES_WEIGHT           what a cluster loads once
 //   INPUT_TRANSPOSED, WEIGHT_TRANSPOSED
 //   INPUT_BOXES, p.input_box,             TMA's boxes in a stage, and the outer indices of each
 //   WEIGHT_BOXES, p.weight_box
@@ -64,14 +65,15 @@ struct Tile {
 // Tiles go down a band of rows before they go across, so that a wave's factors stay in L2.
 template <class P>
 DEVICE Tile tile_of(const P& p, const Job& job) {
+  const int rank = blockIdx.x % CLUSTER;
   Index split = job.share.item;
   Index index = take_digit(split, p.tiles);
   const Index band = index / p.band_tiles;
   index -= band * Index(p.band_tiles);
   const Index height = smaller<Index>(p.band_rows, p.row_tiles - band * p.band_rows);
   Index row = band * p.band_rows + index % height, column = index / height;
-  row = row * WEIGHT_SHARERS + row_in_cluster();
-  column = column * INPUT_SHARERS + column_in_cluster();
+  if (SHARES_WEIGHT) row = 2 * row + rank;
+  if (SHARES_INPUT) column = 2 * column + rank;
   Index begin = split * p.split_depth, end = smaller<Index>(begin + p.split_depth, p.depth);
   if constexpr (PHASES > 1) begin = p.phase_depths[job.phase], end = p.phase_depths[job.phase + 1];
   // For steps that tell images apart, each image starts a tile.
@@ -127,18 +129,18 @@ DEVICE void produce(const Params& p) {
 #pragma unroll
       for (int n = 0; n < PRODUCTS; ++n) {
         const Delivery to = {stage + INPUT_BYTES + n * WEIGHT_BYTES, ring.full(),
-                             p.reads_weight_once != 0, blocks_of_column()};
-        load_factor<WEIGHT_FORM, WEIGHT_BOXES, WEIGHT_TRANSPOSED, WEIGHT_SHARERS>(
+                             p.reads_weight_once != 0};
+        load_factor<WEIGHT_FORM, WEIGHT_BOXES, WEIGHT_TRANSPOSED, SHARES_WEIGHT>(
             p, to, p.maps[WEIGHT_MAP + n], tile.column, p.columns, depth, p.weight_box,
-            n * WEIGHT_BOXES + row_in_cluster());
+            n * WEIGHT_BOXES);
       }
-      load_factor<INPUT_FORM, INPUT_BOXES, INPUT_TRANSPOSED, INPUT_SHARERS>(
-          p, {stage, ring.full(), p.reads_input_at_once != 0, blocks_of_row()}, p.maps[INPUT_MAP],
-          tile.row, p.rows, depth, p.input_box, column_in_cluster());
+      load_factor<INPUT_FORM, INPUT_BOXES, INPUT_TRANSPOSED, SHARES_INPUT>(
+          p, {stage, ring.full(), p.reads_input_at_once != 0}, p.maps[INPUT_MAP], tile.row, p.rows,
+          depth, p.input_box, 0);
       ring.advance();
     });
   }
-  // The other blocks' consumers still arrive at this block's barriers, so it must outlast them.
+  // The other block's consumers still arrive at this block's barriers, so it must outlast them.
   if (CLUSTER > 1) {
     for (int i = 0; i < STAGES; ++i, ring.advance()) ring.await_empty();
   }

@@ -10,7 +10,6 @@
 #pragma once
 
 #include "common/fusion/warp_channels.cuh"
-#include "hopper_matmul/cluster.cuh"
 #include "hopper_matmul/store_boxes.cuh"
 
 // A warp's first row, and its tile's first column and the end of its rows.
@@ -91,7 +90,7 @@ class RunStore {
   // columns, and go through the images in order.
   DEVICE void write_sums_before(Index end) {
     const Index cluster = Index(blockIdx.x / CLUSTER) / p_.band_tiles;
-    const Index block = cluster * WEIGHT_SHARERS + row_in_cluster();
+    const Index block = SHARES_WEIGHT ? 2 * cluster + blockIdx.x % 2 : cluster;
     const Index part = block * (THREADS - WARPGROUP) / 32 + threadIdx.x / 32;
 #pragma unroll 1
     for (; image_ < end; ++image_) {

@@ -23,16 +23,15 @@ DEVICE void load_bulk(u32 target, const void* source, u32 bytes, u32 barrier) {
       : "memory");
 }
 
-// Where a box goes. With MULTICAST, several `blocks` of the cluster get it at the same addresses.
+// Where a box goes. With TO_PAIR, both blocks of a cluster of two get it at the same addresses.
 struct Delivery {
   u32 target, barrier;
   bool is_last_use;  // Lets L2 drop it first.
-  u16 blocks = 0;
 };
 
 #define LOAD_TENSOR(mode, coordinates, offsets, ...)                                      \
   const u64 policy = cache_policy(to.is_last_use);                                        \
-  if constexpr (MULTICAST) {                                                              \
+  if constexpr (TO_PAIR) {                                                                \
     LOAD_TENSOR_AS(mode ".multicast::cluster", coordinates, offsets ", %3", __VA_ARGS__); \
   } else {                                                                                \
     LOAD_TENSOR_AS(mode, coordinates, offsets, __VA_ARGS__);                              \
@@ -41,26 +40,26 @@ struct Delivery {
 #define LOAD_TENSOR_AS(mode, coordinates, rest, ...)                                   \
   asm volatile("cp.async.bulk.tensor." mode ".L2::cache_hint [%0], [%1, {" coordinates \
                "}], [%2]" rest ", %4;" ::"r"(to.target),                               \
-               "l"(&map), "r"(to.barrier), "h"(to.blocks), "l"(policy), __VA_ARGS__    \
+               "l"(&map), "r"(to.barrier), "h"(u16(0b11)), "l"(policy), __VA_ARGS__    \
                : "memory")
 
 #define TO_SHARED ".shared::cluster.global"
 #define COUNTED ".mbarrier::complete_tx::bytes"
 
 // Coordinates are innermost first.
-template <bool MULTICAST>
+template <bool TO_PAIR>
 DEVICE void load_box(const Delivery& to, const TensorMap& map, int x, int y) {
   LOAD_TENSOR("2d" TO_SHARED COUNTED, "%5, %6", "", "r"(x), "r"(y))
 }
 
-template <bool MULTICAST>
+template <bool TO_PAIR>
 DEVICE void load_box(const Delivery& to, const TensorMap& map, int x, int y, int z) {
   LOAD_TENSOR("3d" TO_SHARED COUNTED, "%5, %6, %7", "", "r"(x), "r"(y), "r"(z))
 }
 
 // Channels from `channel` on, at `tap` in each of a run of windows. The first window's corner is
 // at `corner` in `image`. Both lists are depth, height and width; only a VOLUME has the first.
-template <bool MULTICAST, bool VOLUME>
+template <bool TO_PAIR, bool VOLUME>
 DEVICE void load_windows(const Delivery& to, const TensorMap& map, int channel, int image,
                          const int (&corner)[3], const u16 (&tap)[3]) {
   if constexpr (VOLUME) {
@@ -74,7 +73,7 @@ DEVICE void load_windows(const Delivery& to, const TensorMap& map, int channel, 
 }
 
 // Channels from `channel` on, of the box whose first pixel is at `corner` in `image`.
-template <bool MULTICAST = false>
+template <bool TO_PAIR = false>
 DEVICE void load_patch(const Delivery& to, const TensorMap& map, int channel, int image,
                        const int (&corner)[3]){
     LOAD_TENSOR("5d" TO_SHARED COUNTED, "%5, %6, %7, %8, %9", "", "r"(channel), "r"(corner[2]),

@@ -53,7 +53,7 @@ impl CudaBackend {
     /// How many multiprocessors to plan for on the call's stream.
     pub fn multiprocessors_for(&self, call: Invocation) -> Result<usize> {
         let all = self.modules.device.multiprocessors_for(call)?.min(self.gpu.multiprocessors);
-        // Most clusters are pairs.
+        // Clusters are pairs.
         Ok(all.saturating_sub(call.host().carve_out().next_multiple_of(2)).max(all.min(2)))
     }
 

@@ -103,9 +103,8 @@ const PRODUCTS: &[&str] = &[
     "linear bf16|tf32 rows=200 columns=136 depth=168 input=first|transposed weight=transposed",
     "linear f16 rows=67 columns=131 depth=99 input=transposed weight=first|transposed",
     "linear f32 rows=200 columns=77 depth=168 input=transposed weight=transposed nan",
-    // Panels of half lines, and clusters of four.
+    // Panels of half lines.
     "linear bf16 rows=500 columns=160|480 depth=1096 input=transposed weight=transposed multiprocessors=22",
-    "linear|gated f16|tf32 rows=500 columns=328 depth=1096 bias multiprocessors=18",
     // Views.
     "gated bf16 rows=70 columns=72 depth=128 input=shifted up=transposed",
     "linear bf16 rows=66 columns=72 depth=33 input=padded|broadcast weight=shifted,stepped",

@@ -192,7 +192,6 @@ coefficients! {
         drift, // Those for each beyond L2, if a split's tiles drift apart
         narrow_panels, // Factor on loading panels of half lines
         padding_line, // More for a line of a window that lies in the padding
-        multicast_by_four, // The share of L2's time that multicast to four blocks leaves
         transposed_lines, // Factor on L2's time for a transposed factor
     }
     hopper_thirds: HopperThirdsCosts {

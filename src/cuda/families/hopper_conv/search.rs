@@ -55,8 +55,9 @@ fn costed_tiles(
     let (epilogue, masks) = (Epilogue::of_conv(conv), whole.tap_masks());
     let varying = target.sizes == Sizes::Varying;
     let fewest = fewest_splits(conv.numerics, whole.depth());
-    // With few rows, TMA would mostly fill in zeros.
-    let may_map = maps::suits_weights(&whole) && whole.target.channels >= 32;
+    // With few rows, TMA would mostly fill in zeros. Beside a gather of planes it was slower too.
+    let may_map =
+        maps::suits_weights(&whole) && whole.source.lines_adjoin() && whole.target.channels >= 32;
     let weight_maps: &[bool] = if may_map { &[false, true] } else { &[false] };
     let mut costed = Vec::new();
     // In short planes most tiles reach into a second image.

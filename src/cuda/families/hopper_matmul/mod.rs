@@ -5,6 +5,7 @@ mod search;
 mod tiles;
 
 pub use self::tiles::MatmulTiles;
+use self::tiles::Shared;
 use super::common::hopper::{self, LINE_BYTES};
 use super::common::lined::{LinedGemm, Reader};
 use super::common::roll_call::Work;
@@ -17,7 +18,6 @@ use crate::problem::Problem;
 
 impl Family for MatmulTiles {
     const SOURCES: Sources = embed![
-        "hopper_matmul/cluster.cuh",
         "hopper_matmul/load.cuh",
         "hopper_matmul/matmul.cu",
         "hopper_matmul/store_boxes.cuh",
@@ -91,7 +91,8 @@ fn program(product: &LinedGemm, tiles: &MatmulTiles, target: Target) -> Result<P
     let (jobs, clusters) = (tiles.jobs(product), tiles.clusters(product, target));
     let (consumers, storing) = (tiles.consumers(), tiles.storing(product));
     // Each warp that has a column leaves a part of its sums.
-    let blocks_of_column = clusters / column_tiles * tiles.shared.sharers()[1];
+    let blocks_of_column =
+        clusters / column_tiles * if tiles.shared == Shared::Weight { 2 } else { 1 };
     let channel_sums =
         epilogue.reserve_channel_sums(&mut program, blocks_of_column * 4 * consumers);
     let work = work(product, tiles, target);
@@ -141,8 +142,8 @@ fn program(product: &LinedGemm, tiles: &MatmulTiles, target: Target) -> Result<P
         .constant("TILE_COLUMNS", tiles.columns)
         .constant("ALTERNATE", tiles.alternate)
         .constant("SHARES_DEPTH", tiles.shares_depth(product, target))
-        .constant("INPUT_SHARERS", tiles.shared.sharers()[0])
-        .constant("WEIGHT_SHARERS", tiles.shared.sharers()[1])
+        .constant("SHARES_INPUT", tiles.shared == Shared::Input)
+        .constant("SHARES_WEIGHT", tiles.shared == Shared::Weight)
         .constant("INPUT_BOXES", input_boxes)
         .constant("WEIGHT_BOXES", weight_boxes)
         .constant("WEIGHT_PANEL", tiles.panels(product)[1])

@@ -12,16 +12,18 @@ pub fn ranked(product: &LinedGemm, target: Target) -> Vec<(MatmulTiles, f64)> {
     let mut all = Vec::new();
     for rows in TILE_ROWS.into_iter().filter(|&rows| rows <= tallest) {
         for columns in (8..=256).step_by(8) {
-            for shared in Shared::ALL {
+            for shared in [Shared::None, Shared::Input, Shared::Weight] {
                 for alternate in [false, true] {
                     let unsplit = MatmulTiles { rows, columns, alternate, shared, splits: 1 };
                     if unsplit.check(product).and_then(|()| unsplit.room(product, target)).is_err()
                     {
                         continue;
                     }
-                    let jobs = unsplit.counts(product).iter().product::<usize>();
+                    let blocks =
+                        unsplit.counts(product).iter().product::<usize>() * unsplit.cluster();
                     let fewest = unsplit.split(product).count;
-                    let filling = (fewest * jobs).next_multiple_of(unsplit.wave(target)) / jobs;
+                    let filling =
+                        (fewest * blocks).next_multiple_of(target.gpu.multiprocessors) / blocks;
                     let most = filling.min(product.epilogue.most_splits());
                     let mut counts = Vec::from(
                         [most, most * 2 / 3]
@@ -70,13 +72,12 @@ fn load_cycles(
         _ => costs.unaligned_lines,
     };
     let lines = count as f64 * straddling;
-    let sharers = tiles.shared.sharers()[factor];
-    let share = match (sharers, tiles.boxes(product)[factor]) {
-        (1, _) => 1.0,
-        (4, _) => costs.multicast_by_four,
+    let is_shared = tiles.shared == [Shared::Input, Shared::Weight][factor];
+    let (share, gatherers) = match tiles.boxes(product)[factor] {
+        _ if !is_shared => (1.0, 1.0),
         // Blocks that share an odd number of boxes load unequal parts of them.
-        (_, boxes) if boxes > 1 && boxes % 2 == 1 => costs.uneven_multicast,
-        _ => costs.multicast,
+        boxes if boxes > 1 && boxes % 2 == 1 => (costs.uneven_multicast, 2.0),
+        _ => (costs.multicast, 2.0),
     };
     let crossing = if product.transposed[factor] { costs.transposed_lines } else { 1.0 };
     let (each_line, striding) = match product.sources[factor] {
@@ -93,7 +94,7 @@ fn load_cycles(
     [
         target.l2_cycles(crossing * striding * share * bytes),
         bytes / costs.inflow_rate,
-        gathering / sharers as f64,
+        gathering / gatherers,
     ]
 }
 
@@ -170,7 +171,7 @@ pub fn cycles(product: &LinedGemm, tiles: &MatmulTiles, target: Target) -> f64 {
     let (costs, splits) = (&target.costs.hopper_matmul, tiles.split(product).count);
     costs.launch
         + kernel_cycles(product, tiles, target)
-        + costs.cluster * f64::from(tiles.cluster().ilog2())
+        + costs.cluster * (tiles.cluster() - 1) as f64
         + target.second_pass_cycles(&product.epilogue, tiles.can_carry(product, target))
         + product.other_cycles(splits, target)
 }

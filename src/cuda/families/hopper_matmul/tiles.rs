@@ -25,34 +25,13 @@ pub struct MatmulTiles {
     pub splits: usize,
 }
 
-/// What the blocks of a cluster load once for all of them.
+/// The factor that the two blocks of a cluster load once for both.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Shared {
     None,
     Input,
     Weight,
-    /// By two blocks each, of four.
-    Both,
-    InputByFour,
-    WeightByFour,
-}
-
-impl Shared {
-    pub const ALL: [Self; 6] =
-        [Self::None, Self::Input, Self::Weight, Self::Both, Self::InputByFour, Self::WeightByFour];
-
-    /// The blocks that have the same tile of the input, and of the weight.
-    pub fn sharers(self) -> [usize; 2] {
-        match self {
-            Self::None => [1, 1],
-            Self::Input => [2, 1],
-            Self::Weight => [1, 2],
-            Self::Both => [2, 2],
-            Self::InputByFour => [4, 1],
-            Self::WeightByFour => [1, 4],
-        }
-    }
 }
 
 /// How a tile is finished: see `Storing` in `common/types.cuh`.
@@ -81,14 +60,7 @@ impl MatmulTiles {
     }
 
     pub fn cluster(&self) -> usize {
-        self.shared.sharers().iter().product()
-    }
-
-    /// The clusters that run at once. One must lie within a GPC, and of an H100's 132 multiprocessors
-    /// only 120 make fours.
-    pub fn wave(&self, target: Target) -> usize {
-        let all = target.gpu.multiprocessors;
-        (if self.cluster() > 2 { all * 10 / 11 } else { all } / self.cluster()).max(1)
+        if self.shared == Shared::None { 1 } else { 2 }
     }
 
     pub fn image_tiles(&self, product: &LinedGemm) -> usize {
@@ -97,10 +69,10 @@ impl MatmulTiles {
 
     /// How many of a cluster's tiles cover the rows, and the columns.
     pub fn counts(&self, product: &LinedGemm) -> [usize; 2] {
-        let [across, down] = self.shared.sharers();
+        let doubled = |size, by| if self.shared == by { 2 * size } else { size };
         [
-            (product.images() * self.image_tiles(product)).div_ceil(down),
-            product.columns.div_ceil(across * self.columns),
+            (product.images() * self.image_tiles(product)).div_ceil(doubled(1, Shared::Weight)),
+            product.columns.div_ceil(doubled(self.columns, Shared::Input)),
         ]
     }
 
@@ -119,11 +91,11 @@ impl MatmulTiles {
 
     /// The TMA boxes of the input, and of each weight. A shared factor needs one for each block.
     pub fn boxes(&self, product: &LinedGemm) -> [usize; 2] {
-        let fewest = |i: usize| self.shared.sharers()[i].div_ceil([1, product.products][i]);
+        let halved =
+            [self.shared == Shared::Input, self.shared == Shared::Weight && product.products == 1];
+        let fewest = |i: usize| 1 + usize::from(halved[i]);
         [0, 1].map(|i| match product.transposed[i] {
-            true => {
-                [self.rows, self.columns][i].div_ceil(self.panels(product)[i]).max(fewest(i).min(2))
-            }
+            true => [self.rows, self.columns][i].div_ceil(self.panels(product)[i]).max(fewest(i)),
             false => fewest(i),
         })
     }
@@ -178,7 +150,7 @@ impl MatmulTiles {
         let (epilogue, [_, column_tiles]) = (&product.epilogue, self.counts(product));
         self.storing(product) == Storing::Runs
             && (epilogue.fusion.may_need_own_pass() || epilogue.demands.terms > 0)
-            && column_tiles <= self.wave(target)
+            && column_tiles * self.cluster() <= target.gpu.multiprocessors
     }
 
     pub fn can_carry(&self, product: &LinedGemm, target: Target) -> bool {
@@ -229,7 +201,8 @@ impl MatmulTiles {
     /// The clusters of the persistent grid.
     pub fn clusters(&self, product: &LinedGemm, target: Target) -> usize {
         let step = if self.keeps_columns(product, target) { self.counts(product)[1] } else { 1 };
-        self.jobs(product).min(self.wave(target) / step * step)
+        let room = (target.gpu.multiprocessors / self.cluster()).max(1);
+        self.jobs(product).min(room / step * step)
     }
 
     pub fn check(&self, product: &LinedGemm) -> Result<()> {

@@ -138,14 +138,11 @@ std::vector<u8> read_windows(const TensorMap& map, Corner corner, Corner tap) {
   return box;
 }
 
-void deliver(const Delivery& to, bool multicast, const TensorMap& map, const std::vector<u8>& box) {
+void deliver(const Delivery& to, bool to_pair, const TensorMap& map, const std::vector<u8>& box) {
   const u32 line_bytes = tiling_of(map).box[0] * tiling_of(map).strides[0];
-  if (!multicast) return start({self->block, to.target, to.barrier, line_bytes, box});
-  if (to.blocks == 0 || to.blocks >> launch.cluster)
-    fail("a multicast to the blocks %x", to.blocks);
-  for (unsigned rank = 0; rank < launch.cluster; ++rank) {
-    if (to.blocks >> rank & 1) start({&cluster[rank], to.target, to.barrier, line_bytes, box});
-  }
+  if (!to_pair) return start({self->block, to.target, to.barrier, line_bytes, box});
+  if (launch.cluster != 2) fail("a multicast in a cluster of %u", launch.cluster);
+  for (Block& block : cluster) start({&block, to.target, to.barrier, line_bytes, box});
 }
 
 void start_store(const TensorMap& map, Corner corner, u32 source) {
@@ -164,20 +161,20 @@ void start_store(const TensorMap& map, Corner corner, u32 source) {
 
 }  // namespace
 
-void load_box(const Delivery& to, bool multicast, const TensorMap& map, int x, int y, int z) {
-  deliver(to, multicast, map, read_box(map, {x, y, z}));
+void load_box(const Delivery& to, bool to_pair, const TensorMap& map, int x, int y, int z) {
+  deliver(to, to_pair, map, read_box(map, {x, y, z}));
 }
 
-void load_windows(const Delivery& to, bool multicast, const TensorMap& map, int channel, int image,
+void load_windows(const Delivery& to, bool to_pair, const TensorMap& map, int channel, int image,
                   const int (&corner)[3], const u16 (&tap)[3]) {
   Corner first = {channel, corner[2], corner[1], corner[0]};
   first.at[1 + tiling_of(map).spatial_rank] = image;
-  deliver(to, multicast, map, read_windows(map, first, {tap[2], tap[1], tap[0]}));
+  deliver(to, to_pair, map, read_windows(map, first, {tap[2], tap[1], tap[0]}));
 }
 
-void load_patch(const Delivery& to, bool multicast, const TensorMap& map, int channel, int image,
+void load_patch(const Delivery& to, bool to_pair, const TensorMap& map, int channel, int image,
                 const int (&corner)[3]) {
-  deliver(to, multicast, map, read_box(map, {channel, corner[2], corner[1], corner[0], image}));
+  deliver(to, to_pair, map, read_box(map, {channel, corner[2], corner[1], corner[0], image}));
 }
 
 bool deliver_one_load() {

@@ -49,8 +49,8 @@ struct Copies {
 };
 
 inline Copies& own_copies() {
-  static Copies all[4][1024];
-  return all[blockIdx.x % 4][threadIdx.x];
+  static Copies all[2][1024];
+  return all[blockIdx.x % 2][threadIdx.x];
 }
 }  // namespace stand_in
 

@@ -6,33 +6,32 @@
 struct Delivery {
   u32 target, barrier;
   bool is_last_use;
-  u16 blocks = 0;
 };
 
 namespace stand_in {
-void load_box(const Delivery& to, bool multicast, const TensorMap& map, int x, int y, int z);
-void load_windows(const Delivery& to, bool multicast, const TensorMap& map, int channel, int image,
+void load_box(const Delivery& to, bool to_pair, const TensorMap& map, int x, int y, int z);
+void load_windows(const Delivery& to, bool to_pair, const TensorMap& map, int channel, int image,
                   const int (&corner)[3], const u16 (&tap)[3]);
-void load_patch(const Delivery& to, bool multicast, const TensorMap& map, int channel, int image,
+void load_patch(const Delivery& to, bool to_pair, const TensorMap& map, int channel, int image,
                 const int (&corner)[3]);
 void await_box_stores(unsigned pending);
 }  // namespace stand_in
 
-template <bool MULTICAST>
+template <bool TO_PAIR>
 void load_box(const Delivery& to, const TensorMap& map, int x, int y, int z = 0) {
-  stand_in::load_box(to, MULTICAST, map, x, y, z);
+  stand_in::load_box(to, TO_PAIR, map, x, y, z);
 }
 
-template <bool MULTICAST, bool VOLUME>
+template <bool TO_PAIR, bool VOLUME>
 void load_windows(const Delivery& to, const TensorMap& map, int channel, int image,
                   const int (&corner)[3], const u16 (&tap)[3]) {
-  stand_in::load_windows(to, MULTICAST, map, channel, image, corner, tap);
+  stand_in::load_windows(to, TO_PAIR, map, channel, image, corner, tap);
 }
 
-template <bool MULTICAST = false>
+template <bool TO_PAIR = false>
 void load_patch(const Delivery& to, const TensorMap& map, int channel, int image,
                 const int (&corner)[3]) {
-  stand_in::load_patch(to, MULTICAST, map, channel, image, corner);
+  stand_in::load_patch(to, TO_PAIR, map, channel, image, corner);
 }
 
 inline void prefetch_tensor_map(const TensorMap&) {}
