@@ -152,7 +152,7 @@ def test_one_value_stands_for_every_axis(device: str) -> None:
 @pytest.mark.parametrize("switched_on", ["conv", "linear"])
 def test_each_tf32_switch_governs_its_own_operators(switched_on: str, spelling: str) -> None:
     cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
-    for call in (GEOMETRIES["wide"].forward(), linear((300, 72), 136)):
+    for call in (GEOMETRIES["wide"].forward(), linear((600, 72), 136)):
         on = call.operator == switched_on
         if spelling == "allow_tf32":
             (cudnn if call.operator == "conv" else matmul).allow_tf32 = on
@@ -166,7 +166,7 @@ def test_each_tf32_switch_governs_its_own_operators(switched_on: str, spelling: 
 
 def errors_with_tf32_allowed() -> list[float]:
     target = Target("cuda", "tf32").select()
-    calls = [GEOMETRIES["wide"].forward(), linear((300, 72), 136)]
+    calls = [GEOMETRIES["wide"].forward(), linear((600, 72), 136)]
     pairs = [(call, call.tensors(target)) for call in calls]
     return [relative_error(call.run(tensors), call.expected(tensors)) for call, tensors in pairs]
 

@@ -7,7 +7,7 @@ mod search;
 use self::layer::PatchLayer;
 use self::schedule::PatchSchedule;
 pub use self::schedule::PatchTiles;
-use super::common::hopper::{self, BARRIER_BYTES};
+use super::common::hopper;
 use super::common::roll_call::Work;
 use super::common::{Claim, Family, Offer, Sources, Target, WARPGROUP, embed, flat};
 use crate::Result;
@@ -33,12 +33,11 @@ impl Family for PatchTiles {
 }
 
 fn program(schedule: &PatchSchedule, target: Target) -> Result<Program> {
-    let PatchSchedule { layer, tiles, sums, .. } = schedule;
+    let PatchSchedule { layer, tiles, sums, shared_bytes, .. } = schedule;
     let conv = &layer.conv;
     let mut program = layer.copies.begin(target);
     let partials = program.reserve(sums.bytes());
-    let shared_bytes = schedule.stages * schedule.stage_bytes + BARRIER_BYTES;
-    let grid = Grid::new(schedule.blocks(), (schedule.consumers + 1) * WARPGROUP, shared_bytes);
+    let grid = Grid::new(schedule.blocks(), (schedule.consumers + 1) * WARPGROUP, *shared_bytes);
     let work = Work {
         items: schedule.tile_count() * schedule.patch_count(),
         teams: schedule.tile_count(),

@@ -43,6 +43,7 @@ pub struct PatchSchedule<'a> {
     pub gradient_at: usize,
     pub stage_bytes: usize,
     pub stages: usize,
+    pub shared_bytes: usize,
     pub sums: FilterSums,
 }
 
@@ -81,7 +82,9 @@ impl<'a> PatchSchedule<'a> {
         let gradient_at = input.bytes().next_multiple_of(PATTERN_BYTES);
         let read = (gradient_at + gradient.bytes()).max(input_of(consumers * stacked).bytes());
         let stage_bytes = read.next_multiple_of(PATTERN_BYTES);
-        let stages = ((target.gpu.shared_bytes - BARRIER_BYTES) / stage_bytes).min(16);
+        // memcheck takes a factor's panels to follow each other, so leave room for that after the ring.
+        let beyond = 32 * (columns.filter * filters).max(64) + BARRIER_BYTES;
+        let stages = ((target.gpu.shared_bytes - beyond) / stage_bytes).min(16);
         require(stages >= 3, "the patch leaves too few stages")?;
 
         let mut schedule = Self {
@@ -100,6 +103,7 @@ impl<'a> PatchSchedule<'a> {
             gradient_at,
             stage_bytes,
             stages,
+            shared_bytes: stages * stage_bytes + beyond,
             sums: FilterSums {
                 flat,
                 rows: FilterTiles::rows(&flat),

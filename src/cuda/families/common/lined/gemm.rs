@@ -1,18 +1,17 @@
 //! The product itself: its sizes, where its factors come from, and the copies around it.
 
-use super::convolution;
 use super::finish_filters::SumsByTaps;
 use super::phases::Phases;
 use super::reader::Reader;
 use super::windows::Windows;
+use crate::Result;
 use crate::cuda::families::common::factor::Factor;
 use crate::cuda::families::common::fusion::{Epilogue, Partials};
 use crate::cuda::families::common::packing::Copies;
 use crate::cuda::families::common::split_k::{Split, fewest_splits};
 use crate::cuda::families::common::{Target, UNIT_BYTES};
 use crate::cuda::program::{Buffer, LaunchBuilder, Program};
-use crate::problem::{Numerics, Problem};
-use crate::{Error, Result};
+use crate::problem::Numerics;
 
 /// `[rows, depth]` by `[columns, depth]`, once or, when gated, twice.
 #[derive(Debug, Clone)]
@@ -87,18 +86,6 @@ impl GemmSide {
 }
 
 impl LinedGemm {
-    pub fn of(problem: &Problem, reader: Reader, target: Target) -> Result<Self> {
-        let product = match problem {
-            Problem::Conv(conv) => convolution::product(conv, reader, target),
-            Problem::Matmul(matmul) => {
-                let factors = &Factor::of(matmul)[..=matmul.products()];
-                Some(Self::of_factors(reader, factors, Epilogue::of_matmul(matmul)))
-            }
-            Problem::Pointwise(_) => None,
-        };
-        product.ok_or(Error::Inapplicable("the tensors make no product"))
-    }
-
     /// Of an input and one or two weights. A weight that cannot be transposed is swapped with the input.
     pub(super) fn new(
         reader: Reader,

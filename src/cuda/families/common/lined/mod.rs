@@ -6,6 +6,7 @@ mod convolution;
 mod finish_filters;
 mod gemm;
 mod phases;
+mod problem;
 mod reader;
 mod tensor;
 mod weight_grad;
