@@ -75,7 +75,9 @@ impl AmpereMatmulTiles {
             Source::Windows(_) => 3 * copies[factor][0],
             _ => copies[factor][0] / 2,
         };
-        product.windows().map_or(0, |_| of(0) + of(1))
+        // Transposed TF32 fragments come by several loads, each with its address.
+        let paired = if product.numerics.tf32 && product.transposed == [true; 2] { 8 } else { 0 };
+        product.windows().map_or(0, |_| of(0) + of(1) + paired)
     }
 
     /// The ring's length and the block's shared memory, or why the tile cannot run.
