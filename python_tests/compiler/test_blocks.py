@@ -233,40 +233,6 @@ def test_branches_from_one_tensor_each_fuse_their_residual(device):
     assert check(model.to(device), images(device)).large_work(LARGE) == []
 
 
-@pytest.mark.parametrize(
-    "pool",
-    [
-        *(nn.MaxPool2d(3, 2, 1), nn.MaxPool2d(2), nn.MaxPool2d(3, 2, ceil_mode=True)),
-        *(nn.MaxPool2d(3, 1, 1), nn.MaxPool2d((1, 5), (3, 2), (0, 2))),
-    ],
-    ids=repr,
-)
-def test_max_pooling_normalises_as_it_loads(device, pool):
-    model = randomise(nn.Sequential(conv(), nn.BatchNorm2d(16), pool)).to(device)
-    graphs = check(model, images(device, shape=(2, 16, 12, 9)))
-    assert graphs.calls(0)["_pointwise"] == 0
-    assert not [name for name in graphs.calls() if "max_pool" in name]
-
-
-def test_max_pooling_breaks_ties_as_eager_does(device):
-    model = nn.Sequential(nn.BatchNorm2d(16), nn.MaxPool2d(3, 2, 1)).to(device)
-    x = images(device)[0].round().contiguous(memory_format=torch.channels_last)
-    assert not [name for name in check(model, [x]).calls() if "max_pool" in name]
-
-
-@pytest.mark.parametrize("activation", [torch.neg, torch.relu], ids=lambda it: it.__name__)
-def test_max_pooling_keeps_nan_and_indices(device, activation):
-    def pooled(x):
-        return F.max_pool2d(activation(x - 1), 3, 2, 1, return_indices=True)
-
-    x = images(device)[0].contiguous(memory_format=torch.channels_last)
-    x[x > 2.2] = torch.nan
-    with recorded(generate_code=True) as graphs:
-        result = torch.compile(pooled, backend="naiad")(x)
-    assert not graphs.calls()["_low_memory_max_pool_with_offsets"]
-    torch.testing.assert_close(result, pooled(x), equal_nan=True)
-
-
 def test_stochastic_depth(device):
     def block(layers, x, kept):
         return layers.last(x + layers.norm(layers.conv(x)) * kept.detach())

@@ -5,21 +5,23 @@ It would store the pooling's operand first, and find each input's windows by cla
 indices. But inputs that are a stride apart have their windows at the same distance.
 """
 
+import functools
 import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch._inductor.inductor_prims import force_stride_order
 
 from naiad.compiler._graph import arguments, erase_unused, fake, is_channels_last, source
+from naiad.compiler._interleaving import interleave
 from naiad.compiler._support import objection
 from naiad.compiler._tracing import splice
 
 aten, prims = torch.ops.aten, torch.ops.prims
 
 _MAX_COPIES = 9
+_MAX_PHASES = 16
 
 
 class _Axis:
@@ -47,11 +49,10 @@ class _Axis:
                 inputs = inputs.clamp_max(self.size - 1)
             yield inputs, inputs - starts
 
-    def places(self, shift: int, device: torch.device) -> Tensor:
-        """For each phase, its place in the window. That is far below 0 if it is not in it."""
-        phases = torch.arange(self.stride, dtype=torch.int32, device=device)
-        places = phases + (self.padding - self.stride * shift)
-        return torch.where((places >= 0) & (places < self.window), places, -(1 << 15))
+    def windows(self, phase: int) -> list[tuple[int, int]]:
+        """The shift of each window that holds an input of this phase, and its place there."""
+        places = ((shift, phase + self.padding - self.stride * shift) for shift in self.shifts)
+        return [(shift, place) for shift, place in places if 0 <= place < self.window]
 
 
 def _maxima(
@@ -76,22 +77,26 @@ def _maxima(
 
 
 def _gradient(grad: Tensor, offsets: Tensor, rows: _Axis, columns: _Axis) -> Tensor:
-    """`offsets` has each maximum's place in its window."""
-    _, channels, height, width = grad.shape
-    total: Any = 0
-    for down, right in itertools.product(rows.shifts, columns.shifts):
+    """`offsets` has each maximum's place in its window.
+
+    A thread makes every phase of a step. With one each, instructions and not memory would bound it.
+    """
+    images, channels, height, width = grad.shape
+
+    @functools.cache
+    def shifted(down: int, right: int) -> list[Tensor]:
         pads = [0, 0, -right, columns.steps - width + right, -down, rows.steps - height + down]
-        # [images, steps down, phase, steps right, phase, channels]
-        shifted_grad, shifted_offsets = (
-            aten.constant_pad_nd(it.permute(0, 2, 3, 1), pads).unsqueeze(2).unsqueeze(4)
-            for it in (grad, offsets)
-        )
-        places = rows.places(down, grad.device).view(-1, 1, 1, 1) * columns.window
-        places = places + columns.places(right, grad.device).view(-1, 1)
-        total = total + torch.where(shifted_offsets == places, shifted_grad.float(), 0)
-    total = total.to(grad.dtype).contiguous()
-    stored = force_stride_order(total, total.stride())
-    whole = stored.view(-1, rows.steps * rows.stride, columns.steps * columns.stride, channels)
+        return [aten.constant_pad_nd(it.permute(0, 2, 3, 1), pads) for it in (grad, offsets)]
+
+    def phase(row: int, column: int) -> Tensor:
+        total = grad.new_zeros(images, rows.steps, columns.steps, channels, dtype=torch.float32)
+        for (down, i), (right, j) in itertools.product(rows.windows(row), columns.windows(column)):
+            values, places = shifted(down, right)
+            total = torch.where(places == i * columns.window + j, total + values, total)
+        return total.to(grad.dtype)
+
+    phases = [phase(row, column) for row in range(rows.stride) for column in range(columns.stride)]
+    whole = interleave(phases, rows.stride, columns.stride)
     return whole[:, : rows.size, : columns.size].permute(0, 3, 1, 2)
 
 
@@ -129,6 +134,10 @@ def rewrite_pooling_gradients(graph: fx.Graph) -> None:
             continue
         _, window, _, *others = fake(indices.args)
         axes = _axes(fake(node), window, *others)
-        if axes and len(axes[0].shifts) * len(axes[1].shifts) <= _MAX_COPIES:
+        if (
+            axes
+            and len(axes[0].shifts) * len(axes[1].shifts) <= _MAX_COPIES
+            and axes[0].stride * axes[1].stride <= _MAX_PHASES
+        ):
             splice(node, _gradient, grad, source(indices), *axes)
             erase_unused(node)
