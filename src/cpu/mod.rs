@@ -9,6 +9,7 @@ mod kernels;
 mod matmul;
 mod simd;
 mod sums;
+mod tasks;
 mod workers;
 
 use std::time::{Duration, Instant};

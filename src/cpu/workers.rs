@@ -1,7 +1,6 @@
 //! Runs a call's tasks on the host's threads, each with its own scratch memory.
 
-use std::sync::atomic::{AtomicUsize, Ordering};
-
+use super::tasks::{TaskQueues, Tasks};
 use crate::backend::Host;
 use crate::{Error, Result};
 
@@ -53,20 +52,6 @@ unsafe impl Sync for ScratchArea {}
 impl ScratchArea {
     pub fn get<T>(self, slot: ScratchSlot) -> *mut T {
         self.0.wrapping_add(slot.0).cast()
-    }
-}
-
-/// Hands out each task once, to whichever thread asks first.
-pub struct Tasks<'a> {
-    next: &'a AtomicUsize,
-    count: usize,
-}
-
-impl Iterator for Tasks<'_> {
-    type Item = usize;
-
-    fn next(&mut self) -> Option<usize> {
-        Some(self.next.fetch_add(1, Ordering::Relaxed)).filter(|&task| task < self.count)
     }
 }
 
@@ -128,10 +113,11 @@ impl Team<'_> {
     /// Calls `body` once on each thread, with its own scratch and the tasks. Which thread takes a
     /// task varies, so a task's result must not depend on it.
     pub fn run(&self, body: &(dyn Fn(ScratchArea, Tasks) + Sync)) {
-        let (&Self { tasks, own, own_memory, .. }, next) = (self, AtomicUsize::new(0));
+        let &Self { tasks, own, own_memory, .. } = self;
+        let queues = TaskQueues::new(tasks, self.workers.count);
         self.workers.for_each(self.workers.count, &|thread| {
             let scratch = ScratchArea(own_memory.get(ScratchSlot(thread * own.bytes)));
-            body(scratch, Tasks { next: &next, count: tasks });
+            body(scratch, queues.tasks(thread));
         });
     }
 }
