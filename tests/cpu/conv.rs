@@ -250,6 +250,10 @@ fn wide_and_long_channels_last_depthwise_layers_match_float64() {
         ([1, 1100, 1, 1], axis(5, 3, 1, 1)),
         ([1, 150, 1, 1], axis(11, 7, 2, 3)),
         ([9, 17, 1, 1], axis(60, 2, 1, 1)),
+        // Their lines are long enough for strips, and end inside one.
+        ([2, 45, 1, 1], axis(25, 7, 1, 3)),
+        ([2, 45, 1, 1], axis(37, 5, 2, 2)),
+        ([1, 45, 1, 1], Axis { dilation: 2, ..axis(41, 3, 2, 2) }),
     ];
     for (sizes, axis) in layers {
         for pass in PASSES {

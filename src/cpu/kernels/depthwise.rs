@@ -135,7 +135,7 @@ unsafe fn tile<S, E, Right, const ROWS: usize, const VECTORS: usize>(
 }
 
 #[inline(always)]
-unsafe fn load<S: Simd, E: Element<Real = S::Real>>(
+pub unsafe fn load<S: Simd, E: Element<Real = S::Real>>(
     simd: S,
     from: *const E,
     count: Option<usize>,
@@ -150,7 +150,7 @@ unsafe fn load<S: Simd, E: Element<Real = S::Real>>(
 }
 
 #[inline(always)]
-unsafe fn store<S: Simd, E: Element<Real = S::Real>>(
+pub unsafe fn store<S: Simd, E: Element<Real = S::Real>>(
     simd: S,
     to: *mut E,
     value: S::Vector,

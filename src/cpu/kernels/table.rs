@@ -10,6 +10,7 @@ use super::functions::{self, ChannelTotals};
 use super::lanewise::LanewiseMap;
 use super::math::Float;
 use super::reduce::{self, StridedDot};
+use super::sliding::{self, SlidingSums};
 use super::terms::{self, Broadcast, Lanewise};
 use super::tile::RegisterTiles;
 use crate::cpu::blocks::{blocks, even_block};
@@ -45,6 +46,7 @@ pub struct Kernels<R: 'static> {
     masked_dots: dot::MaskedTable<R>,
     streamed_dots: dot::StreamedTable<R>,
     depthwise: unsafe fn(&DepthwiseSums<R>),
+    sliding: unsafe fn(&SlidingSums<R>),
     strided_dot: unsafe fn(&StridedDot) -> f64,
     are_finite: unsafe fn(&[R]) -> bool,
     apply: unsafe fn(Function, &LanewiseMap<R>),
@@ -64,6 +66,7 @@ impl<R: Float> Kernels<R> {
             masked_dots: dot::masked_table::<S>(),
             streamed_dots: dot::streamed_table::<S, E>(),
             depthwise: depthwise::kernel::<S, E>,
+            sliding: sliding::kernel::<S, E>,
             strided_dot: reduce::strided_dot::<S, E>,
             are_finite: reduce::are_finite::<S>,
             apply: functions::apply::<R, S>,
@@ -111,6 +114,13 @@ impl<R: Float> Kernels<R> {
     pub unsafe fn depthwise(&self, sums: &DepthwiseSums<R>) {
         // SAFETY: passed on to the caller.
         unsafe { (self.depthwise)(sums) }
+    }
+
+    /// # Safety
+    /// As for [`Kernels::depthwise`].
+    pub unsafe fn sliding(&self, sums: &SlidingSums<R>) {
+        // SAFETY: passed on to the caller.
+        unsafe { (self.sliding)(sums) }
     }
 
     /// Whether no value is NaN or infinite.

@@ -2,7 +2,8 @@
 
 use std::ops::Range;
 
-use crate::cpu::conv::geometry::{PixelTile, for_each_offset, split_strides};
+use super::tables::{Tables, TapClass};
+use crate::cpu::conv::geometry::{PixelTile, dot, split_strides};
 use crate::cpu::conv::series::Series;
 use crate::problem::{Axis, ConvPass, ConvProblem};
 
@@ -29,8 +30,7 @@ pub struct TapClasses {
     source_strides: [usize; 4],
     tap_pitches: [usize; 3],
     along: [AxisStretches; 3],
-    pixels: Vec<[usize; 2]>,
-    taps: Vec<[usize; 2]>,
+    tables: Tables,
 }
 
 impl TapClasses {
@@ -42,18 +42,16 @@ impl TapClasses {
             source_strides: split_strides(problem.layout(problem.source()).1.strides).1,
             tap_pitches,
             along: Default::default(),
-            pixels: Vec::new(),
-            taps: Vec::new(),
+            tables: Tables::default(),
         }
     }
 
-    /// Calls `visit` with each class's pixels and taps. Their first offsets add up to one in the
-    /// source. A pixel's second is its place in the tile, by `pitches`, and a tap's is in the filter.
+    /// Calls `visit` with each class. `pitches` give a pixel's place in the tile.
     pub fn for_each(
         &mut self,
         tile: PixelTile,
         pitches: [usize; 4],
-        mut visit: impl FnMut(&[[usize; 2]], &[[usize; 2]]),
+        mut visit: impl FnMut(TapClass),
     ) {
         // A stretch's pixels are this far apart, and their sources that far.
         let (mut place_steps, mut source_steps) = (pitches, self.source_strides);
@@ -70,17 +68,13 @@ impl TapClasses {
         let [planes, rows, columns] = self.along.each_ref().map(|axis| &axis.stretches);
         for (d, h) in planes.iter().flat_map(|d| rows.iter().map(move |h| (d, h))) {
             for w in columns {
-                list_taps([&d.terms, &h.terms, &w.terms], &mut self.taps);
-                let first = d.first * pitches[1] + h.first * pitches[2] + w.first * pitches[3];
-                let shape = [tile.shape[0], d.pixels, h.pixels, w.pixels];
-                self.pixels.resize(shape.iter().product(), [0; 2]);
-                for (side, start, steps) in [(0, image, source_steps), (1, first, place_steps)] {
-                    let mut pixels = self.pixels.iter_mut();
-                    for_each_offset(shape, steps, |offset| {
-                        pixels.next().expect("one for each offset")[side] = start + offset;
-                    });
-                }
-                visit(&self.pixels, &self.taps);
+                visit(TapClass {
+                    first: [image, dot([0, d.first, h.first, w.first], pitches)],
+                    shape: [tile.shape[0], d.pixels, h.pixels, w.pixels],
+                    steps: [source_steps, place_steps],
+                    terms: [&d.terms, &h.terms, &w.terms],
+                    tables: &mut self.tables,
+                });
             }
         }
     }
@@ -120,16 +114,4 @@ fn leading(len: usize, holds: impl Fn(usize) -> bool) -> usize {
         }
     }
     count
-}
-
-/// The offsets, in the source and in the weights, of the terms that read no padding.
-fn list_taps([planes, rows, columns]: [&Series; 3], taps: &mut Vec<[usize; 2]>) {
-    taps.clear();
-    for plane in planes.inside.clone() {
-        for row in rows.inside.clone() {
-            let line = [0, 1].map(|factor| planes.at(factor, plane) + rows.at(factor, row));
-            let tap = |column| [0, 1].map(|i| (line[i] + columns.at(i, column)) as usize);
-            taps.extend(columns.inside.clone().map(tap));
-        }
-    }
 }

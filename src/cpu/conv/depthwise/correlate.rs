@@ -9,7 +9,7 @@ use crate::cpu::call::CpuCall;
 use crate::cpu::conv::geometry::{dense, dot, split_strides};
 use crate::cpu::conv::prologue::SourceSlot;
 use crate::cpu::fusion::{Patch, RegisterSlots};
-use crate::cpu::kernels::{DepthwiseSums, Dim, Elements, Float};
+use crate::cpu::kernels::{DepthwiseSums, Dim, Elements, Float, SlidingSums};
 use crate::cpu::workers::{Layout, Workers};
 use crate::problem::{ConvPass, ConvProblem, Operand};
 
@@ -71,16 +71,31 @@ pub unsafe fn run<R: Float>(
             if channels.len() < bands.pitch {
                 block.write_bytes(0, block_len);
             }
-            classes.for_each(tile, pitches, |pixels, taps| {
-                kernels.depthwise(&DepthwiseSums {
-                    left: source.at(channels.start),
-                    right: Elements::of(band_weights(band)),
-                    rows: pixels,
-                    terms: taps,
-                    channels: channels.len(),
-                    addend: Some(shared.get::<R>(biases).add(channels.start)),
-                    results,
-                });
+            let (source, filters) = (source.at(channels.start), band_weights(band));
+            let biases = shared.get::<R>(biases).add(channels.start);
+            classes.for_each(tile, pitches, |mut class| {
+                if let Some(strips) = class.strips() {
+                    let channels = channels.len();
+                    kernels.sliding(&SlidingSums {
+                        source,
+                        filters,
+                        biases,
+                        results,
+                        strips,
+                        channels,
+                    });
+                } else {
+                    let (pixels, taps) = class.pixels_and_taps();
+                    kernels.depthwise(&DepthwiseSums {
+                        left: source,
+                        right: Elements::of(filters),
+                        rows: pixels,
+                        terms: taps,
+                        channels: channels.len(),
+                        addend: Some(biases),
+                        results,
+                    });
+                }
             });
             if !is_direct {
                 let across = [Dim::run(channels.len()), Dim::UNIT];

@@ -4,6 +4,7 @@
 mod bands;
 mod classes;
 mod correlate;
+mod tables;
 mod weight_grad;
 
 use crate::Result;

@@ -48,7 +48,8 @@ pub unsafe fn run<R: Float>(
             let channels = bands.channels(task / shares);
             for tile in block(tiling.count(), share, task % shares).map(|it| tiling.tile(it)) {
                 let first = dot(tile.origin, strides) + channels.start;
-                classes.for_each(tile, strides, |pixels, taps| {
+                classes.for_each(tile, strides, |mut class| {
+                    let (pixels, taps) = class.pixels_and_taps();
                     for pixels in pixels.chunks(even_block(pixels.len(), round)) {
                         let (results, adds) = sums.next_round();
                         if !adds {
