@@ -66,4 +66,4 @@ def test_the_gradients_phases_are_stored_where_they_belong(device, pool):
             grad = torch.randint_like(pool(x), -9, 9)
             grad[1, 2, 1, 1] = torch.inf
             assert torch.equal(gradient(compiled, x, grad), gradient(pool, x, grad))
-    assert len(graphs.modules) == 2 and graphs.calls(1)["interleave"] == 1
+    assert len(graphs.modules) == 2 and graphs.calls(1)["_interleave"] == 1

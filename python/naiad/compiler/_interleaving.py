@@ -12,7 +12,7 @@ from torch._inductor import ir, lowering
 from torch._inductor.virtualized import V
 
 
-@torch.library.custom_op("naiad::interleave", mutates_args=())
+@torch.library.custom_op("naiad::_interleave", mutates_args=())
 def interleave(phases: list[Tensor], rows: int, columns: int) -> Tensor:
     """Phase `i * columns + j` becomes `[:, i::rows, j::columns]` of `[N, H, W, C]` images."""
     whole = _allocate(phases, rows, columns)
@@ -29,7 +29,7 @@ def _allocate(phases: list[Tensor], rows: int, columns: int) -> Tensor:
 interleave.register_fake(_allocate)
 
 
-@lowering.register_lowering(torch.ops.naiad.interleave.default, type_promotion_kind=None)
+@lowering.register_lowering(torch.ops.naiad._interleave.default, type_promotion_kind=None)
 def _lower(phases: list[ir.TensorBox], rows: int, columns: int) -> ir.TensorBox:
     """Like a concatenation, it launches nothing: each phase is computed into its own slice."""
     images, height, width, channels = phases[0].get_size()
