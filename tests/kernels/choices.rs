@@ -6,7 +6,7 @@ use std::panic;
 use fastrand::Rng;
 use naiad::cuda::families::{self, Config};
 use naiad::problem::Problem;
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::case::Case;
 use crate::trials::{self, Trial};
@@ -75,6 +75,39 @@ pub fn check_weight_gradients() -> Outcome<()> {
         let blocks = trial.program()?.launches[0].grid.blocks;
         if blocks < 132 * 3 / 4 {
             return Err(format!("{} has only {blocks} blocks", trial.label));
+        }
+    }
+    Ok(())
+}
+
+/// Kinds of guess that were timed at 1.3 to 2.8 times the best candidate's time.
+pub fn check_slow_guesses() -> Outcome<()> {
+    type IsSlow = fn(&Value) -> bool;
+    let kinds: [(&str, IsSlow); 5] = [
+        ("linear bf16 rows=1|16 columns=11264|13824 depth=4096 weight=transposed", |it| {
+            it["columns"].as_u64().is_some_and(|columns| columns % 16 != 0)
+        }),
+        ("input_grad bf16 batch=64|96 in=64 out=256 size=56x56", |it| {
+            it["width"].as_u64().is_some_and(|width| width % 64 != 0)
+        }),
+        ("forward f32 batch=8 in=1 out=256|512 size=1x80000 filter=1x10 stride=1x5", |it| {
+            it["family"] != "direct"
+        }),
+        ("weight_grad f32 batch=256 in=3|4 out=32 size=84x84 filter=8 stride=4", |it| {
+            it["family"] == "direct"
+        }),
+        (
+            "forward|input_grad bf16 nhwc batch=64 in=512 out=512 size=7x7 filter=3 pad=1 sm=89",
+            |it| it["sharing"] == "turns" && it["resident"] == 1,
+        ),
+    ];
+    for (words, is_slow) in kinds {
+        let multiprocessors = if words.contains("sm=89") { 128 } else { 132 };
+        for case in Case::expand(&format!("{words} multiprocessors={multiprocessors}")) {
+            let guess = json!(families::candidates(&case.problem, case.sizes, &case.gpu)[0]);
+            if is_slow(&guess) {
+                return Err(format!("`{}` gets {guess}", case.text));
+            }
         }
     }
     Ok(())

@@ -12,6 +12,7 @@
 //! | `varying_sizes` | A layer needs few kernels for many image sizes. |
 //! | `row_counts` | Counts the kernels that one product takes over many row counts. |
 //! | `weight_gradients` | The guess for a linear layer's weight gradient fills the GPU. |
+//! | `slow_guesses` | No guess is of a kind that is known to be slow. |
 //! | `copies` | No 16-bit product of a backward pass makes a transposed copy. |
 //! | `workspace` | No candidate of a large convolution takes more workspace than is promised. |
 //! | `expectations` | Each kernel lists the constants and parameters that the host gives it. |
@@ -74,6 +75,7 @@ fn main() -> ExitCode {
         check("varying_sizes", choices::check_varying_sizes, true),
         check("row_counts", choices::check_row_counts, true),
         check("weight_gradients", choices::check_weight_gradients, true),
+        check("slow_guesses", choices::check_slow_guesses, true),
         check("copies", choices::check_copies, true),
         check("workspace", choices::check_workspace, true),
         check("expectations", expectations::check, true),

@@ -108,6 +108,10 @@ coefficients! {
         unaligned_lines, // Factor on mapped lines that straddle two
         cold_weights, // The share of memory's time for mapped weights that shows
         strided_lines, // Factor on those that skip pixels
+        refetching, // Weight of the lines that a strided gather fetches again, in its latency
+        imbalance, // The power by which a block's heavier phases show
+        cut_reads, // More bytes of memory for each that a gather leaves of a line
+        cut_writes, // And for each that a store leaves
     }
     hopper_weight_grad: HopperWeightGradCosts {
         product,         // Each column of a `wgmma`
@@ -193,6 +197,9 @@ coefficients! {
         narrow_panels, // Factor on loading panels of half lines
         padding_line, // More for a line of a window that lies in the padding
         transposed_lines, // Factor on L2's time for a transposed factor
+        adjoining_line, // TMA's time for a window's line, if it follows the one before in memory
+        cut_line_sectors, // Factor on loading transposed lines that start inside a sector
+        short_ring, // Factor on a stage, if a ring of three streams a weight from memory
     }
     hopper_thirds: HopperThirdsCosts {
         placing,            // Finding the places of a stage's loads
@@ -247,6 +254,8 @@ coefficients! {
         adding_rate,    // A weight gradient's partial sums added in a cycle
         window_digits, // Finding a window or a tap, in a product
         window_copy, // More for each `cp.async` from a window
+        short_lines, // Weight of the bytes that a copy leaves of a pixel's line
+        lone_warps, // Factor on a convolution that gives each scheduler one warp
     }
     portable: PortableCosts {
         unit_rate,     // Whole units loaded in a cycle

@@ -106,7 +106,8 @@ pub fn cycles(schedule: &AmpereConvSchedule, target: Target) -> f64 {
     let stores =
         jobs.store_cycles(target) * if occupancy.warps > 4 { costs.two_stores } else { 1.0 };
     let work = BlockWork { occupancy, warp, steps: chunks * chunk_steps, step, stores };
-    work.cycles(jobs.count(), jobs.memory_bytes(), target)
+    let lonely = if occupancy.warps * occupancy.blocks == 4 { costs.lone_warps } else { 1.0 };
+    lonely * work.cycles(jobs.count(), jobs.memory_bytes(), target)
         + jobs.other_cycles(target)
         + target.first_pass_cycles(&jobs.flat.conv, false)
 }

@@ -66,7 +66,11 @@ fn applies(conv: &ConvProblem) -> bool {
 /// Whether a tensor core's tile would be mostly empty.
 fn is_best(conv: &ConvProblem) -> bool {
     let outs = if conv.pass == ConvPass::InputGrad { conv.in_channels } else { conv.out_channels };
-    conv.in_channels * conv.out_channels <= 128 || outs <= 4
+    let (window, is_large) = (conv.in_channels * conv.taps(), flat::is_large(conv));
+    // A large filter fills the tile that its few channels would leave empty.
+    let is_deep = is_large && window >= 128 && outs >= 32;
+    let is_shallow = is_large && window <= 16 && conv.pass == ConvPass::Forward;
+    (conv.in_channels * conv.out_channels <= 128 && !is_deep) || outs <= 4 || is_shallow
 }
 
 fn program(conv: &ConvProblem, tiles: &DirectTiles, target: Target) -> Result<Program> {

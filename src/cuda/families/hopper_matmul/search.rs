@@ -69,6 +69,7 @@ fn load_cycles(
         _ if tiles.panels(product)[factor] < product.line() => costs.narrow_panels,
         LINE_BYTES => 1.0,
         64 => costs.half_lines,
+        ..32 if product.transposed[factor] => costs.cut_line_sectors,
         _ => costs.unaligned_lines,
     };
     let lines = count as f64 * straddling;
@@ -81,10 +82,14 @@ fn load_cycles(
     };
     let crossing = if product.transposed[factor] { costs.transposed_lines } else { 1.0 };
     let (each_line, striding) = match product.sources[factor] {
-        Source::Windows(it) => (
-            costs.im2col_line + costs.padding_line * it.padding(),
-            if it.is_strided() { costs.strided_lines } else { 1.0 },
-        ),
+        Source::Windows(it) => {
+            let (line, striding) = match it.is_strided() {
+                true => (costs.im2col_line, costs.strided_lines),
+                false if it.pitch == product.line() => (costs.adjoining_line, 1.0),
+                false => (costs.im2col_line, 1.0),
+            };
+            (line + costs.padding_line * it.padding(), striding)
+        }
         _ => (0.0, 1.0),
     };
     let bytes = lines * LINE_BYTES as f64;
@@ -109,6 +114,10 @@ fn stage_cycles(product: &LinedGemm, tiles: &MatmulTiles, busy: f64, target: Tar
     let [input, weight] = [0, 1].map(|factor| load_cycles(product, tiles, factor, target));
     let [from_l2, inflow, gathering] = [0, 1, 2].map(|i| input[i] + weight[i]);
     let in_flight = tiles.room(product, target).map_or(1, |room| room.stages - 1);
+    let streams_weight = tiles.counts(product)[0] == 1
+        && !product.transposed[1]
+        && product.bytes(1) > hopper::L2_BYTES;
+    let starving = if streams_weight && in_flight < 3 { costs.short_ring } else { 1.0 };
     let limits = [
         products * (1.0 + costs.throttling * busy),
         from_l2 * busy,
@@ -118,7 +127,7 @@ fn stage_cycles(product: &LinedGemm, tiles: &MatmulTiles, busy: f64, target: Tar
         costs.shortest_stage,
     ];
     // Loads that keep up still cost power, and so clock speed.
-    slowest(limits) + costs.load_power * from_l2 * busy
+    starving * slowest(limits) + costs.load_power * from_l2 * busy
 }
 
 /// Storing one row of a tile.

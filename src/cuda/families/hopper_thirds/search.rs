@@ -16,7 +16,7 @@ fn costed_splits(
     let Ok(whole) = ThirdsSchedule::new(product, &unsplit) else { return Vec::new() };
     let filling = |waves: usize| waves * target.gpu.multiprocessors / whole.jobs();
     let mut counts: Vec<_> =
-        (0..=4).map(|waves| Split::new(whole.stages, filling(waves)).count).collect();
+        (0..=8).map(|waves| Split::new(whole.stages, filling(waves)).count).collect();
     counts.dedup();
     let costed = |splits| {
         let tiles = ThirdsTiles { splits, ..unsplit };

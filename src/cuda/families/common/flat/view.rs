@@ -141,6 +141,17 @@ impl View {
         self.axes.iter().map(|axis| axis.size).product()
     }
 
+    /// Whether the pixels of a row are neighbours in memory.
+    pub fn is_planar(&self) -> bool {
+        self.layout.strides[4] == 1
+    }
+
+    /// How many more times a row is fetched, because its phases are in different stages.
+    pub fn refetches(&self) -> usize {
+        let width = self.axes[2];
+        if self.is_planar() && !self.mixed[2] { width.count.min(width.step) - 1 } else { 0 }
+    }
+
     pub fn mixes(&self) -> bool {
         self.mixed.contains(&true)
     }
