@@ -254,7 +254,6 @@ coefficients! {
         adding_rate,    // A weight gradient's partial sums added in a cycle
         window_digits, // Finding a window or a tap, in a product
         window_copy, // More for each `cp.async` from a window
-        short_lines, // Weight of the bytes that a copy leaves of a pixel's line
         lone_warps, // Factor on a convolution that gives each scheduler one warp
     }
     portable: PortableCosts {

@@ -39,8 +39,6 @@ pub struct Feed {
     units: usize,
     /// The bytes of sectors that it touches, for each that it needs.
     spread: f64,
-    /// The bytes that a copy leaves of each pixel's line, for each that it takes.
-    left: f64,
     pitch: usize,
     pub bytes: usize,
     threads: usize,
@@ -76,9 +74,7 @@ impl Feed {
             }
             _ => 1.0,
         };
-        let line_units = if feeding == Feeding::Copied { view.units().min(8) } else { 0 };
-        let left = line_units.saturating_sub(groups) as f64 / groups as f64;
-        Self { feeding, gather, units: groups * pixels, spread, left, pitch, bytes, threads }
+        Self { feeding, gather, units: groups * pixels, spread, pitch, bytes, threads }
     }
 
     pub fn is_gathered(&self) -> bool {
@@ -114,9 +110,7 @@ impl Feed {
 
     /// Roughly what it draws from L2.
     pub fn drawn_bytes(&self, target: Target) -> f64 {
-        let costs = &target.costs.ampere;
-        (self.units * UNIT_BYTES) as f64
-            * (1.0 + costs.gaps * (self.spread - 1.0) + costs.short_lines * self.left)
+        (self.units * UNIT_BYTES) as f64 * (1.0 + target.costs.ampere.gaps * (self.spread - 1.0))
     }
 
     /// Roughly how many cycles it takes from L1 and shared memory.
