@@ -89,5 +89,6 @@ enum class Feeding { gathered, copied, packed };
 enum class Storing { boxes, runs, pairs, swapped };
 
 // What a product's factor is: a matrix, a convolution's windows by their taps and channels, its
-// input channels by the filters' listed taps, or a batch's channels by all their pixels.
-enum class Form { matrix, windows, filters, images };
+// input channels by the filters' listed taps, a batch's channels by all their pixels, or those
+// pixels by their channels. With `planes`, the result lies in planes too.
+enum class Form { matrix, windows, filters, images, planes };

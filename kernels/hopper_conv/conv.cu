@@ -126,7 +126,7 @@ DEVICE void consume(const Params& p, int consumer) {
     pin_registers(sums);
     if (ALTERNATE) turns.await();
     // A stage is handed back once the batch after its last has been issued.
-    Release used_source, used_weights;
+    Release<> used_source, used_weights;
     // In a ring of odd length a team sees only every other lap of a stage, so stages must come back
     // in order: this consumer's first after the other's last.
     bool is_in_order = !(ALTERNATE && TEAMS == 2 && SOURCE_STAGES % 2 == 1);

@@ -1,7 +1,7 @@
 // One stage of a factor, from a tensor in any `Form` to swizzled lines of 128 bytes.
 //
 // Expects
-//   p.image_pixels, p.image_padding       for images
+//   p.image_pixels, p.image_padding       for images and planes
 #pragma once
 
 #include "common/lined/windows.cuh"
@@ -16,7 +16,7 @@ DEVICE void load_lines(const P& p, const Delivery& to, const TensorMap& map, Ind
   } else if constexpr (FORM == Form::filters) {
     const FilterLine own = find_filter_line(p, line);
     load_box<TO_PAIR>(to, map, first + own.first, own.filter);
-  } else if constexpr (FORM == Form::images) {
+  } else if constexpr (FORM == Form::images || FORM == Form::planes) {
     const int pixel = take_digit(first, p.image_pixels);
     load_box<TO_PAIR>(to, map, pixel, line, first);
   } else {

@@ -4,11 +4,13 @@
 // bytes of depth for every row and column of the tile. Each consumer warpgroup multiplies
 // ROW_BLOCKS blocks of 64 rows by all the tile's columns, or, if ALTERNATE, owns every other tile.
 // A gate's two weights lie one after the other in the stage, and are one instruction's operand.
-// The two blocks of a cluster take neighbouring tiles, and each loads half of what they share.
+// The two blocks of a cluster take neighbouring tiles, and each loads half of what they share, or
+// they take the two halves of one tile's depth.
 //
 // Expects
 //   p.rows, p.columns, p.depth, p.maps, TILE_ROWS, TILE_COLUMNS, STAGES, ALTERNATE, STORING
 //   SHARES_INPUT, SHARES_WEIGHT           what a cluster loads once
+//   SHARES_SUMS                           whether it has one tile, of two splits: see halves.cuh
 //   INPUT_TRANSPOSED, WEIGHT_TRANSPOSED
 //   INPUT_BOXES, p.input_box,             TMA's boxes in a stage, and the outer indices of each
 //   WEIGHT_BOXES, p.weight_box
@@ -20,6 +22,7 @@
 //   p.reads_input_at_once
 #include "common/fusion/epilogue.cuh"
 #include "common/hopper/share.cuh"
+#include "hopper_matmul/halves.cuh"
 #include "hopper_matmul/load.cuh"
 #include "hopper_matmul/store_runs.cuh"
 #include "hopper_matmul/swapped.cuh"
@@ -39,6 +42,9 @@ static_assert(STAGES * STAGE_BYTES + CONSUMERS * 4 * STORE_SLOTS * SLOT_BYTES + 
                   SHARED_BYTES,
               "the stages and the stores' slots must fit");
 
+constexpr int LOADERS = SHARES_INPUT || SHARES_WEIGHT ? 2 : 1;
+using TileHalves = Halves<4 * SHARERS, STAGES * STAGE_BYTES>;
+
 // `p.maps` has the input, each weight and then, if TMA stores them, the result and any others.
 constexpr int INPUT_MAP = 0, WEIGHT_MAP = 1, RESULT_MAP = 1 + PRODUCTS;
 
@@ -50,8 +56,11 @@ struct Job {
   DEVICE explicit Job(const Params& p) : share(p) {}
 
   DEVICE void advance(const Params& p) {
-    if (SHARES_DEPTH) share.item = p.items;
-    if (!SHARES_DEPTH && (PHASES == 1 || ++phase == PHASES)) phase = 0, share.advance(p);
+    if (SHARES_DEPTH || SHARES_SUMS) {
+      share.item = p.items;
+    } else if (PHASES == 1 || ++phase == PHASES) {
+      phase = 0, share.advance(p);
+    }
   }
 };
 
@@ -74,6 +83,7 @@ DEVICE Tile tile_of(const P& p, const Job& job) {
   Index row = band * p.band_rows + index % height, column = index / height;
   if (SHARES_WEIGHT) row = 2 * row + rank;
   if (SHARES_INPUT) column = 2 * column + rank;
+  if (SHARES_SUMS) split = rank;
   Index begin = split * p.split_depth, end = smaller<Index>(begin + p.split_depth, p.depth);
   if constexpr (PHASES > 1) begin = p.phase_depths[job.phase], end = p.phase_depths[job.phase + 1];
   // For steps that tell images apart, each image starts a tile.
@@ -141,7 +151,7 @@ DEVICE void produce(const Params& p) {
     });
   }
   // The other block's consumers still arrive at this block's barriers, so it must outlast them.
-  if (CLUSTER > 1) {
+  if (LOADERS > 1) {
     for (int i = 0; i < STAGES; ++i, ring.advance()) ring.await_empty();
   }
 }
@@ -184,6 +194,16 @@ DEVICE void add_biases(const Params& p, Sums& sums, Index first_column) {
       sums[block][i / 2 * 4 + i % 2] += bias;
       sums[block][i / 2 * 4 + i % 2 + 2] += bias;
     }
+  }
+}
+
+DEVICE void add_row_biases(const Params& p, Sums& sums, Index first_row) {
+#pragma unroll
+  for (int i = 0; i < 2 * ROW_BLOCKS; ++i) {
+    const Index row = first_row + i / 2 * 64 + i % 2 * 8 + threadIdx.x % 32 / 4;
+    const float bias = bias_of(p, 0, smaller<Index>(row, p.rows - 1));
+#pragma unroll
+    for (int n = 0; n < TILE_COLUMNS / 4; ++n) sums[i / 2][n / 2 * 4 + i % 2 * 2 + n % 2] += bias;
   }
 }
 
@@ -239,9 +259,9 @@ DEVICE void store_pairs(const Params& p, const Sums& sums, const Tile& tile, Ind
 }
 
 // The mainloop of one tile. Its last products are still running.
-DEVICE Release multiply_tile(const Params& p, const Tile& tile, Sums& sums, Ring<STAGES>& ring,
-                             int first_row) {
-  Release used;
+DEVICE Release<LOADERS> multiply_tile(const Params& p, const Tile& tile, Sums& sums,
+                                      Ring<STAGES>& ring, int first_row) {
+  Release<LOADERS> used;
   for_each_stage(p, tile, [&](Index) {
     ring.await_full();
     if constexpr (SWAPPED) {
@@ -261,6 +281,7 @@ DEVICE Release multiply_tile(const Params& p, const Tile& tile, Sums& sums, Ring
 template <Storing HOW>
 DEVICE void consume(const Params& p, int warp) {
   const int consumer = warp / 4;
+  const bool finishes = !SHARES_SUMS || TileHalves::adds(warp);
   const int first_row = consumer % SHARERS * ROW_BLOCKS * 64;
   u8* slots = shared_memory() + STAGES * STAGE_BYTES + warp * STORE_SLOTS * SLOT_BYTES;
   Choose<HOW == Storing::runs, RunStore<ROW_BLOCKS>, BoxStore> out(p, slots);
@@ -276,15 +297,19 @@ DEVICE void consume(const Params& p, int warp) {
     }
     const Corner corner = {tile.row + first_row + warp % 4 * 16, tile.column, tile.end_row,
                            tile.image, tile.phase};
-    if constexpr (HOW == Storing::runs) out.begin(corner);
+    if constexpr (HOW == Storing::runs) {
+      if (finishes) out.begin(corner);
+    }
     Sums sums = {};
     pin_registers(sums);
     if (ALTERNATE) turns.await();
-    Release used = multiply_tile(p, tile, sums, ring, first_row);
+    Release<LOADERS> used = multiply_tile(p, tile, sums, ring, first_row);
     if (ALTERNATE) turns.pass();
     wgmma_wait<0>();
     pin_registers(sums);
     SWAPPED ? used.settle_after_loads() : used.settle();
+    if constexpr (SHARES_SUMS) TileHalves::join(sums, warp, SWAPPED || corner.row < p.rows);
+    if (!finishes) break;
     if constexpr (HOW == Storing::swapped) {
       store_swapped(p, sums, tile.split, tile.row + first_row, tile.column, tile.phase);
     } else if constexpr (HOW == Storing::pairs) {
@@ -292,10 +317,12 @@ DEVICE void consume(const Params& p, int warp) {
     } else if constexpr (HOW == Storing::runs) {
       out.finish(sums, corner);
     } else {
-      if (!SPLIT && (HAS_BIAS || HAS_UP_BIAS)) add_biases(p, sums, tile.column);
+      if (!SPLIT && (HAS_BIAS || HAS_UP_BIAS))
+        STORES_PLANES ? add_row_biases(p, sums, corner.row) : add_biases(p, sums, tile.column);
       store_boxes(p, out, sums, tile, corner.row);
     }
   }
+  if (!finishes) return;
   if constexpr (HOW == Storing::boxes) out.drain();
   if constexpr (HOW == Storing::runs && Epilogue::SUMS > 0) out.write_sums_before(p.summed_images);
 }
@@ -307,7 +334,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
     for (const TensorMap& map : p.maps) prefetch_tensor_map(map);
     Turns::init();
     Share::init();
-    Ring<STAGES>::init(1, 4 * SHARERS * CLUSTER);
+    if (SHARES_SUMS) TileHalves::init();
+    Ring<STAGES>::init(1, 4 * SHARERS * LOADERS);
   }
   if (WEIGHT_FORM == Form::matrix && threadIdx.x == 32 && p.reads_weight_once) prefetch_weights(p);
   CLUSTER > 1 ? cluster_sync() : __syncthreads();

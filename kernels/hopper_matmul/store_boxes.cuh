@@ -15,6 +15,9 @@
 constexpr int LINE_BYTES = 128;
 constexpr int SLOT_BYTES = 16 * LINE_BYTES;
 
+// Rows are then channels, and columns the pixels of one image after another, in whole boxes.
+constexpr bool STORES_PLANES = WEIGHT_FORM == Form::planes;
+
 // A split leaves its sums unrounded.
 using Stored = Choose<SPLIT, float, Element>;
 
@@ -45,7 +48,7 @@ class BoxStore {
       if constexpr (STORES_BY_TMA) {
         fence_async_reads();
         __syncwarp();
-        if (lane == 0) store_box(map, column + box, row, shared_address(slot), p_.streams_result);
+        if (lane == 0) send_out(p_, slot, map, row, column + box);
       } else {
         __syncwarp();
         copy_out(slot, matrix, row, column + box, phase, width);
@@ -68,6 +71,16 @@ class BoxStore {
     __syncwarp();
     next_ = next_ + 1 == STORE_SLOTS ? 0 : next_ + 1;
     return slots_ + next_ * SLOT_BYTES;
+  }
+
+  template <class P>
+  static DEVICE void send_out(const P& p, u8* slot, const TensorMap& map, Index row, Index column) {
+    if constexpr (STORES_PLANES) {
+      const int pixel = take_digit(column, p.image_pixels);
+      store_box(map, pixel, row, column, shared_address(slot), p.streams_result);
+    } else {
+      store_box(map, column, row, shared_address(slot), p.streams_result);
+    }
   }
 
   DEVICE void copy_out(u8* slot, Stored* matrix, Index row, Index column, int phase,

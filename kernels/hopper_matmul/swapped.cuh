@@ -14,9 +14,9 @@ DEVICE int swapped_row() {
 }
 
 // `panels` are 32 lines of depth by 32 rows. Hands `used` back as soon as its products are done.
-template <int BLOCKS, int HALF_N>
+template <int BLOCKS, int HALF_N, int LOADERS>
 DEVICE void multiply_swapped(float (&sums)[BLOCKS][HALF_N], const u8* panels, const u8* lines,
-                             Release& used) {
+                             Release<LOADERS>& used) {
   const auto b = Descriptor::of(shared_address(lines), 0, 1024, LINE_BYTES);
   const int row = swapped_row();
   const auto pair_at = [&](int block, int depth) {

@@ -129,7 +129,7 @@ DEVICE void consume(const Params& p, int warp) {
   Sums sums = {};
   pin_registers(sums);
   Stages ring;
-  Release used;
+  Release<> used;
 #pragma unroll 1
   for (Share share(p); share.has_item(p); share.advance(p), ring.advance()) {
     ring.await_full();

@@ -150,7 +150,7 @@ DEVICE void consume(const Params& p, int warp) {
       multiply_stage(stage_sums, thirds, ring.stage);
       wgmma_wait<0>();
       pin_registers(stage_sums);
-      Release{ring.empty()}.settle();
+      Release<>{ring.empty()}.settle();
 #pragma unroll
       for (int i = 0; i < WIDTH / 2; ++i) sums[0][i] += stage_sums[0][i];
     }

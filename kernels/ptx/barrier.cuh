@@ -32,6 +32,18 @@ DEVICE void barrier_arrive_expecting(u32 barrier, u32 bytes) {
                : "memory");
 }
 
+// Stores 16 bytes in the cluster's block `rank`, and reports them to its barrier as a copy would.
+DEVICE void send_floats(u32 target, const float* four, u32 barrier, u32 rank) {
+  asm volatile(
+      "{ .reg .b32 target, barrier;\n"
+      "  mapa.shared::cluster.u32 target, %0, %2;\n"
+      "  mapa.shared::cluster.u32 barrier, %1, %2;\n"
+      "  st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32"
+      " [target], {%3, %4, %5, %6}, [barrier]; }" ::"r"(target),
+      "r"(barrier), "r"(rank), "f"(four[0]), "f"(four[1]), "f"(four[2]), "f"(four[3])
+      : "memory");
+}
+
 // Waits for the end of the phase of this parity. On a new barrier, parity 1 has already ended.
 DEVICE void barrier_wait(u32 barrier, u32 parity) {
   asm volatile(
@@ -48,7 +60,8 @@ DEVICE void fence_async_reads() { asm volatile("fence.proxy.async.shared::cta;" 
 // `__syncthreads` for one warpgroup. Each has its own `name`, from 1 to 15.
 DEVICE void sync_warpgroup(u32 name) { asm volatile("bar.sync %0, 128;" ::"r"(name) : "memory"); }
 
-// `__syncthreads` for every thread of the cluster.
+// Waits for every thread of the cluster. It orders only what `fence_barrier_init` has released,
+// which spares a memory barrier.
 DEVICE void cluster_sync() {
-  asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+  asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
 }

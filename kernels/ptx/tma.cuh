@@ -84,12 +84,21 @@ DEVICE void load_patch(const Delivery& to, const TensorMap& map, int channel, in
 #undef COUNTED
 
 // Stores the part of the box that lies inside the tensor, as one group for `await_box_stores`.
-DEVICE void store_box(const TensorMap& map, int inner, int outer, u32 source, bool is_last_use) {
+DEVICE void store_box(const TensorMap& map, int x, int y, u32 source, bool is_last_use) {
   asm volatile(
       "cp.async.bulk.tensor.2d.global.shared::cta.bulk_group.L2::cache_hint"
       " [%0, {%1, %2}], [%3], %4;\n"
       "cp.async.bulk.commit_group;" ::"l"(&map),
-      "r"(inner), "r"(outer), "r"(source), "l"(cache_policy(is_last_use))
+      "r"(x), "r"(y), "r"(source), "l"(cache_policy(is_last_use))
+      : "memory");
+}
+
+DEVICE void store_box(const TensorMap& map, int x, int y, int z, u32 source, bool is_last_use) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group.L2::cache_hint"
+      " [%0, {%1, %2, %3}], [%4], %5;\n"
+      "cp.async.bulk.commit_group;" ::"l"(&map),
+      "r"(x), "r"(y), "r"(z), "r"(source), "l"(cache_policy(is_last_use))
       : "memory");
 }
 

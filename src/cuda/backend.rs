@@ -58,7 +58,11 @@ impl CudaBackend {
     }
 
     /// Compiles and loads a problem's program, which may be meant for a smaller or older GPU.
-    pub fn load(&self, problem: &Problem, program: Program) -> Result<CudaPlan> {
+    pub fn load(&self, problem: &Problem, mut program: Program) -> Result<CudaPlan> {
+        for Launch { grid, .. } in &mut program.launches {
+            grid.shared_bytes =
+                plan_as::claimed_bytes(grid.shared_bytes, self.gpu, self.device().gpu);
+        }
         let launches = &program.launches;
         let fetch = |launch: &Launch| self.modules.get(&launch.kernel, launch.grid);
         let missing = launches.iter().filter(|launch| !self.modules.has(&launch.kernel)).count();

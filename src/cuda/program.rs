@@ -21,6 +21,9 @@ pub struct Gpu {
 }
 
 impl Gpu {
+    /// The system takes this much shared memory for each block.
+    pub const RESERVED_BYTES: usize = 1 << 10;
+
     /// Whether it has `wgmma`, which later generations lack too.
     pub fn is_hopper(&self) -> bool {
         self.capability == 90

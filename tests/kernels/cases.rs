@@ -35,6 +35,8 @@ const CONVOLUTIONS: &[&str] = &[
     "bf16|tf32 nhwc batch=3 in=72 out=67|80 size=9x7 input=last|shifted bias relu",
     "bf16 nchw|nhwc batch=3 in=72 out=80 size=12x12 bias gelu",
     "tf32 batch=5 in=36 out=70 size=7x7",
+    // Planes that TMA reads and stores, with few filters or many, and weights to copy.
+    "f16 batch=5 in=72|130 out=3|200 size=20x22 bias silu nan",
     // Planes that start inside a sector, in tiles that reach into several images or into none.
     "bf16|tf32 batch=3 in=16 out=72 size=33x35 filter=1|3 pad=0|1 bias relu output=first|shifted",
     "f16 batch=2 groups=2 in=16 out=70 size=3x21x17 filter=2x1x3 pad=1x0x0 nan",
@@ -103,6 +105,8 @@ const PRODUCTS: &[&str] = &[
     "linear bf16|tf32 rows=200 columns=136 depth=168 input=first|transposed weight=transposed",
     "linear f16 rows=67 columns=131 depth=99 input=transposed weight=first|transposed",
     "linear f32 rows=200 columns=77 depth=168 input=transposed weight=transposed nan",
+    // Two blocks share a tile: with few rows, with rows that one consumer takes, and swapped.
+    "linear bf16|tf32 rows=3|130 columns=200 depth=1096 weight=first|transposed multiprocessors=8",
     // Panels of half lines.
     "linear bf16 rows=500 columns=160|480 depth=1096 input=transposed weight=transposed multiprocessors=22",
     // Views.
@@ -145,6 +149,8 @@ const FUSIONS: &[&str] = &[
      prologue=affine",
     "forward f16 batch=2 in=24 out=40 size=200 filter=5 pad=2 prologue=leaky",
     "forward bf16 nhwc batch=4 in=136 out=40 size=7x7 filter=3 pad=1 multiprocessors=132 \
+     steps=norm_residual|statistics",
+    "forward bf16 nhwc batch=3 in=1096 out=72 size=7x7|8x8 multiprocessors=6 \
      steps=norm_residual|statistics",
     "linear bf16|tf32|f32 rows=300 columns=203|328 depth=200 bias residual tanh saves",
     "linear bf16 rows=3|300 columns=328 depth=200 weight=first|transposed steps=gelu_backward",

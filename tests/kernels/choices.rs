@@ -80,10 +80,16 @@ pub fn check_weight_gradients() -> Outcome<()> {
     Ok(())
 }
 
-/// Kinds of guess that were timed at 1.3 to 2.8 times the best candidate's time.
+/// Kinds of guess that were timed at 1.2 to 2.8 times the best candidate's time.
 pub fn check_slow_guesses() -> Outcome<()> {
     type IsSlow = fn(&Value) -> bool;
-    let kinds: [(&str, IsSlow); 5] = [
+    let kinds: [(&str, IsSlow); 7] = [
+        ("forward bf16 nhwc batch=48|64 in=48 out=32 size=56x56", |it| {
+            it["family"] == "hopper_matmul"
+        }),
+        ("forward|input_grad bf16 nhwc batch=256 in=512 out=512 size=2x2 filter=3 pad=1", |it| {
+            it["shared"] != "sums"
+        }),
         ("linear bf16 rows=1|16 columns=11264|13824 depth=4096 weight=transposed", |it| {
             it["columns"].as_u64().is_some_and(|columns| columns % 16 != 0)
         }),

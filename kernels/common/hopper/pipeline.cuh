@@ -60,14 +60,15 @@ DEVICE void publish(u32 full) {
   barrier_arrive(full);
 }
 
-// A stage that a warp has still to hand back, to every block of its cluster.
+// A stage that a warp has still to hand back, to each of the LOADERS blocks that fill it.
+template <int LOADERS = 1>
 struct Release {
   u32 empty = 0;
 
   DEVICE void settle() {
     const int lane = threadIdx.x % 32;
-    if (CLUSTER == 1 && empty != 0 && lane == 0) barrier_arrive(empty);
-    if (CLUSTER > 1 && empty != 0 && lane < CLUSTER) barrier_arrive_at(empty, lane);
+    if (LOADERS == 1 && empty != 0 && lane == 0) barrier_arrive(empty);
+    if (LOADERS > 1 && empty != 0 && lane < LOADERS) barrier_arrive_at(empty, lane);
     empty = 0;
   }
 

@@ -24,7 +24,8 @@
 
 constexpr int ROLL_WORDS = 5;
 // Each takes a trip to L2. Together they outlast the start of a block that was merely last in line.
-constexpr int ROLL_CALLS = 8;
+// With more, the verdict comes late in a kernel that keeps memory busy.
+constexpr int ROLL_CALLS = 4;
 
 struct Roll {
   u32 present[8];  // A bit for each cluster.

@@ -106,6 +106,7 @@ coefficients! {
         absent_weights, // More for lines of them that are out of bounds
         absent_line, // More for a line of a mapped source that lies in the padding
         unaligned_lines, // Factor on mapped lines that straddle two
+        uneven_weights, // L2's time for each byte of weights, if phases have unequal taps
         cold_weights, // The share of memory's time for mapped weights that shows
         strided_lines, // Factor on those that skip pixels
         refetching, // Weight of the lines that a strided gather fetches again, in its latency
@@ -200,6 +201,12 @@ coefficients! {
         adjoining_line, // TMA's time for a window's line, if it follows the one before in memory
         cut_line_sectors, // Factor on loading transposed lines that start inside a sector
         short_ring, // Factor on a stage, if a ring of three streams a weight from memory
+        short_line, // More for a factor's only line, if it is cut short and starts anywhere
+        cut_panels, // More bytes of memory for each that a transposed weight's tiles leave unused
+        halved_lines, // Factor on L2's time, if a cluster shares a tile
+        common_multicast, // The share of L2's time that multicast leaves of a weight that neighbours load too
+        joining, // Adding the halves of a tile that a cluster shares
+        joined_sum, // More for each of its sums
     }
     hopper_thirds: HopperThirdsCosts {
         placing,            // Finding the places of a stage's loads
@@ -254,6 +261,7 @@ coefficients! {
         adding_rate,    // A weight gradient's partial sums added in a cycle
         window_digits, // Finding a window or a tap, in a product
         window_copy, // More for each `cp.async` from a window
+        crowded_half_lines, // Factor on a product whose blocks copy half lines side by side
         lone_warps, // Factor on a convolution that gives each scheduler one warp
     }
     portable: PortableCosts {

@@ -65,7 +65,9 @@ fn lines_of(product: &LinedGemm, index: usize) -> Result<(Buffer, usize, usize)>
         Source::Matrix(factor) if product.transposed[index.min(1)] => matrix(factor.transposed()),
         Source::Matrix(factor) | Source::Filters(factor, _) => matrix(factor),
         Source::Windows(windows) => (windows.buffer, windows.pitch, windows.largest_index()),
-        Source::Images(_) => return Err(Error::Inapplicable("only TMA reads planes in place")),
+        Source::Images(_) | Source::Planes(_) => {
+            return Err(Error::Inapplicable("only TMA reads planes in place"));
+        }
     })
 }
 

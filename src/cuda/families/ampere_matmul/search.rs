@@ -98,7 +98,9 @@ pub fn cycles(product: &LinedGemm, tiles: &AmpereMatmulTiles, target: Target) ->
     let work = BlockWork { occupancy, warp, steps, step, stores };
     let bytes = (narrowness * (epilogue.tensor_bytes - product.skipped_bytes) as f64) as usize
         + epilogue.side_bytes();
-    Ok(work.cycles(tiles.blocks(product), bytes, target)
+    let crowding =
+        if tiles.depth_units < 8 && tiles.resident > 1 { costs.crowded_half_lines } else { 1.0 };
+    Ok(crowding * work.cycles(tiles.blocks(product), bytes, target)
         + target.second_pass_cycles(epilogue, false)
         + product.other_cycles(split.count, target))
 }

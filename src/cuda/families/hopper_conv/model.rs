@@ -130,7 +130,9 @@ pub fn cycles(schedule: &ConvSchedule, target: Target) -> f64 {
     let streamed_taps = if rings.resident { 0.0 } else { taps };
     let streamed = streamed_taps * jobs.tap_bytes() as f64;
     let tap_tma = if tiles.maps_weights { mapped_tap(jobs, target) } else { 0.0 };
-    let loads = source.l2 + target.l2_cycles(costs.weight_traffic * streamed);
+    // Blocks whose phases differ fall out of step, and no longer load the same weights together.
+    let weight_traffic = if jobs.is_uneven() { costs.uneven_weights } else { costs.weight_traffic };
+    let loads = source.l2 + target.l2_cycles(weight_traffic * streamed);
     let shared = costs.operand_reads * instructions * (16.0 + tiles.width as f64 / 4.0)
         + costs.filling * source.shared
         + streamed / 128.0;

@@ -1,4 +1,4 @@
-//! A product's factors as TMA sees them.
+//! A product's factors and results as TMA sees them.
 
 use crate::cuda::families::common::common_power_of_two;
 use crate::cuda::families::common::hopper::line_elements;
@@ -34,7 +34,8 @@ impl LinedGemm {
             Source::Filters(weight, _) => {
                 map(weight.buffer, vec![weight.depth, weight.outer], vec![pitch(&weight)])
             }
-            Source::Images(Images { buffer, batch, channels, pixels, .. }) => {
+            Source::Images(images) | Source::Planes(images) => {
+                let Images { buffer, batch, channels, pixels, .. } = images;
                 let strides = vec![pixels, pixels * channels];
                 let mut map = map(buffer, vec![pixels, channels, batch], strides);
                 map.tile.push(1);
@@ -47,6 +48,29 @@ impl LinedGemm {
         }
     }
 
+    /// Describes a result to TMA, in boxes of a warp's rows.
+    pub fn result_map(&self, buffer: Buffer) -> TensorMap {
+        let (sizes, strides, tile) = match self.planes() {
+            Some(Images { batch, pixels, .. }) => (
+                vec![pixels, self.rows, batch],
+                vec![pixels, pixels * self.rows],
+                vec![self.line(), 16, 1],
+            ),
+            None => (vec![self.columns, self.rows], vec![self.columns], vec![self.line(), 16]),
+        };
+        let dtype = self.numerics.dtype;
+        TensorMap {
+            buffer,
+            dtype,
+            rounds_to_tf32: false,
+            sizes,
+            strides: strides.into_iter().map(|stride| stride * dtype.bytes()).collect(),
+            tile,
+            line_step: 1,
+            windows: Vec::new(),
+        }
+    }
+
     /// The bytes, up to a line, on which the lines of source `index` start in tiles of `outer` indices.
     pub fn line_alignment(&self, index: usize, outer: usize) -> usize {
         let pitch = match self.sources[index] {
@@ -54,7 +78,7 @@ impl LinedGemm {
             Source::Matrix(factor) => pitch(&factor),
             Source::Windows(windows) => windows.pitch,
             Source::Filters(_, tap_pitch) => tap_pitch,
-            Source::Images(images) => images.pixels,
+            Source::Images(images) | Source::Planes(images) => images.pixels,
         };
         let has_tiles_across = self.transposed[index] && outer < [self.rows, self.columns][index];
         let step = if has_tiles_across { outer } else { 0 };
@@ -75,7 +99,7 @@ impl LinedGemm {
     pub fn ragged_lines(&self, index: usize, lines: usize) -> f64 {
         let length = match self.sources[index] {
             Source::Windows(windows) => windows.channels,
-            Source::Images(images) => images.pixels,
+            Source::Images(images) | Source::Planes(images) => images.pixels,
             _ if self.transposed[index] => [self.rows, self.columns][index],
             _ => self.depth,
         };

@@ -1,6 +1,7 @@
 //! Products by TMA and `wgmma`, on `hopper_matmul/matmul.cu`.
 
 mod maps;
+mod model;
 mod search;
 mod tiles;
 
@@ -13,11 +14,12 @@ use super::common::{
     Claim, Family, Offer, Sources, Target, UNIT_BYTES, WARPGROUP, common_power_of_two, embed, flat,
 };
 use crate::Result;
-use crate::cuda::program::{Grid, Program, TensorMap};
+use crate::cuda::program::{Grid, Program};
 use crate::problem::Problem;
 
 impl Family for MatmulTiles {
     const SOURCES: Sources = embed![
+        "hopper_matmul/halves.cuh",
         "hopper_matmul/load.cuh",
         "hopper_matmul/matmul.cu",
         "hopper_matmul/store_boxes.cuh",
@@ -29,7 +31,7 @@ impl Family for MatmulTiles {
         let Ok(product) = as_product(problem, target) else { return Offer::NONE };
         let ranked = search::ranked(&product, target);
         if let Problem::Conv(conv) = problem {
-            let scale = |(tiles, cycles)| (tiles, search::on_flat_scale(cycles, conv, target));
+            let scale = |(tiles, cycles)| (tiles, model::on_flat_scale(cycles, conv, target));
             let ranked = ranked.into_iter().map(scale).collect();
             return Offer::claiming(Claim::Leads, flat::is_large(conv), ranked);
         }
@@ -39,9 +41,9 @@ impl Family for MatmulTiles {
     }
 
     fn cycles(&self, problem: &Problem, target: Target) -> Option<f64> {
-        let cycles = search::cycles(&as_product(problem, target).ok()?, self, target);
+        let cycles = model::cycles(&as_product(problem, target).ok()?, self, target);
         let Problem::Conv(conv) = problem else { return Some(cycles) };
-        Some(search::on_flat_scale(cycles, conv, target))
+        Some(model::on_flat_scale(cycles, conv, target))
     }
 
     fn program(&self, problem: &Problem, target: Target) -> Result<Program> {
@@ -61,7 +63,7 @@ fn as_product(problem: &Problem, target: Target) -> Result<LinedGemm> {
 
 fn work(product: &LinedGemm, tiles: &MatmulTiles, target: Target) -> Work {
     let [row_tiles, column_tiles] = tiles.counts(product);
-    let cycles = search::kernel_cycles(product, tiles, target);
+    let cycles = model::kernel_cycles(product, tiles, target);
     if tiles.shares_depth(product, target) {
         let teams = row_tiles * column_tiles;
         let quorum = Work::quorum_of_stages(product.numerics, product.depth);
@@ -115,26 +117,14 @@ fn program(product: &LinedGemm, tiles: &MatmulTiles, target: Target) -> Result<P
         (0..=product.products).map(|source| product.map(source, box_of(source))).collect();
     let stores_by_tma = tiles.stores_by_tma(product);
     if stores_by_tma {
-        maps.extend(epilogue.results().map(|buffer| TensorMap {
-            buffer,
-            dtype: numerics.dtype,
-            rounds_to_tf32: false,
-            sizes: vec![product.columns, product.rows],
-            strides: vec![product.columns * bytes],
-            tile: vec![LINE_BYTES / bytes, 16],
-            line_step: 1,
-            windows: Vec::new(),
-        }));
+        maps.extend(epilogue.results().map(|buffer| product.result_map(buffer)));
     }
     launch.tensor_maps("maps", maps);
 
-    // A wave reads least when its tiles make a square.
-    let band_rows = match tiles.keeps_columns(product, target) {
-        true => 1,
-        false => (2048 / (product.rows.div_ceil(row_tiles))).clamp(1, row_tiles),
-    };
+    let band_rows = tiles.band_rows(product, target);
     // L2 should drop first what will not be read from it again, or that crowds out the rest.
-    let reads_weight_once = row_tiles == 1 && product.windows().is_none();
+    let reads_weight_once =
+        row_tiles == 1 && product.windows().is_none() && product.planes().is_none();
     let stored_bytes = if partials.is_some() { 4 } else { bytes };
     hopper::define_wgmma(&mut launch, numerics, tiles.columns * product.products);
     launch
@@ -144,6 +134,7 @@ fn program(product: &LinedGemm, tiles: &MatmulTiles, target: Target) -> Result<P
         .constant("SHARES_DEPTH", tiles.shares_depth(product, target))
         .constant("SHARES_INPUT", tiles.shared == Shared::Input)
         .constant("SHARES_WEIGHT", tiles.shared == Shared::Weight)
+        .constant("SHARES_SUMS", tiles.shared == Shared::Sums)
         .constant("INPUT_BOXES", input_boxes)
         .constant("WEIGHT_BOXES", weight_boxes)
         .constant("WEIGHT_PANEL", tiles.panels(product)[1])

@@ -25,13 +25,15 @@ pub struct MatmulTiles {
     pub splits: usize,
 }
 
-/// The factor that the two blocks of a cluster load once for both.
+/// What the two blocks of a cluster have in common: a factor that they load once, or a tile.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Shared {
     None,
     Input,
     Weight,
+    /// Each has half of the depth: see `hopper_matmul/halves.cuh`.
+    Sums,
 }
 
 /// How a tile is finished: see `Storing` in `common/types.cuh`.
@@ -76,16 +78,18 @@ impl MatmulTiles {
         ]
     }
 
+    /// The parts that a second launch adds, and each block's steps.
     pub fn split(&self, product: &LinedGemm) -> Split {
-        let steps = (product.depth * product.numerics.dtype.bytes()).div_ceil(LINE_BYTES);
-        product.split(steps, self.splits)
+        let halves = if self.shared == Shared::Sums { 2 } else { 1 };
+        product.split(product.depth.div_ceil(halves * product.line()), self.splits)
     }
 
     /// The outer indices in a line of the input and of each weight, if they are transposed. Half
     /// lines load no column that the tile lacks.
     pub fn panels(&self, product: &LinedGemm) -> [usize; 2] {
         let line = product.line();
-        let may_halve = product.transposed[1] && !matches!(product.sources[1], Source::Windows(_));
+        let may_halve = product.transposed[1]
+            && !matches!(product.sources[1], Source::Windows(_) | Source::Planes(_));
         [line, if may_halve && self.columns % line == line / 2 { line / 2 } else { line }]
     }
 
@@ -107,11 +111,11 @@ impl MatmulTiles {
     }
 
     pub fn storing(&self, product: &LinedGemm) -> Storing {
-        let epilogue = &product.epilogue;
-        let needs_only_sums = !epilogue.wants_runs() && epilogue.demands.terms == 0;
         match () {
             _ if product.swapped => Storing::Swapped,
-            _ if needs_only_sums || self.split(product).count > 1 => Storing::Boxes,
+            _ if product.epilogue.needs_only_sums() || self.split(product).count > 1 => {
+                Storing::Boxes
+            }
             _ if product.has_aligned_rows() => Storing::Runs,
             _ => Storing::Pairs,
         }
@@ -133,7 +137,8 @@ impl MatmulTiles {
 
     /// The bytes, up to a line, on which a tile's rows start in the result.
     pub fn row_alignment(&self, product: &LinedGemm) -> usize {
-        let steps = [product.columns, self.columns.min(product.columns)];
+        let pitch = product.planes().map_or(product.columns, |planes| planes.pixels);
+        let steps = [pitch, self.columns.min(product.columns)];
         common_power_of_two(product.line(), steps) * product.numerics.dtype.bytes()
     }
 
@@ -151,6 +156,15 @@ impl MatmulTiles {
         self.storing(product) == Storing::Runs
             && (epilogue.fusion.may_need_own_pass() || epilogue.demands.terms > 0)
             && column_tiles * self.cluster() <= target.gpu.multiprocessors
+    }
+
+    /// The tiles that follow each other down the rows. A wave reads least when it makes a square.
+    pub fn band_rows(&self, product: &LinedGemm, target: Target) -> usize {
+        let [row_tiles, _] = self.counts(product);
+        match self.keeps_columns(product, target) {
+            true => 1,
+            false => (2048 / product.rows.div_ceil(row_tiles)).clamp(1, row_tiles),
+        }
     }
 
     pub fn can_carry(&self, product: &LinedGemm, target: Target) -> bool {
@@ -183,7 +197,9 @@ impl MatmulTiles {
         } else {
             with(1, 1)
         };
-        require(room.stages >= 3, "the tile leaves too few stages").map(|()| room)
+        let sent_bytes = self.rows.max(64) * self.columns * product.products * size_of::<f32>() / 2;
+        let has_inbox = self.shared != Shared::Sums || sent_bytes <= room.stages * stage_bytes;
+        require(room.stages >= 3 && has_inbox, "the tile leaves too few stages").map(|()| room)
     }
 
     pub fn jobs(&self, product: &LinedGemm) -> usize {
@@ -198,8 +214,11 @@ impl MatmulTiles {
             && self.jobs(product) == self.clusters(product, target)
     }
 
-    /// The clusters of the persistent grid.
+    /// The clusters of the grid. It is persistent, unless they share sums.
     pub fn clusters(&self, product: &LinedGemm, target: Target) -> usize {
+        if self.shared == Shared::Sums {
+            return self.jobs(product);
+        }
         let step = if self.keeps_columns(product, target) { self.counts(product)[1] } else { 1 };
         let room = (target.gpu.multiprocessors / self.cluster()).max(1);
         self.jobs(product).min(room / step * step)
@@ -230,6 +249,11 @@ impl MatmulTiles {
             "too many sums for the registers",
         )?;
         require(self.rows >= 64 || !product.swapped, "swapped rows come in whole blocks")?;
+        let is_unsplit = self.split(product).count == 1;
+        let has_halves = is_unsplit && product.phase_count() == 1 && product.depth > product.line();
+        require(self.shared != Shared::Sums || has_halves, "the depth has no two halves")?;
+        let stores_planes = is_unsplit && self.columns.is_multiple_of(product.line());
+        require(product.planes().is_none() || stores_planes, "planes are stored in whole boxes")?;
         let boxes = self.boxes(product);
         let is_whole = |i: usize, outer: usize| {
             outer.is_multiple_of(

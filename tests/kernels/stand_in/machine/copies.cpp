@@ -230,6 +230,12 @@ void barrier_arrive_expecting(u32 barrier, u32 bytes) {
   update(barrier_at(*self->block, barrier), 1, bytes);
 }
 
+void send_floats(u32 target, const float* four, u32 barrier, u32 rank) {
+  if (rank >= launch.cluster) fail("the cluster has no block %u", rank);
+  const u8* first = reinterpret_cast<const u8*>(four);
+  start({&cluster[rank], target, barrier, 16, {first, first + 16}});
+}
+
 void barrier_wait(u32 address, u32 parity) {
   if (parity > 1) fail("%u is no parity", parity);
   Barrier& barrier = barrier_at(*self->block, address);
@@ -246,8 +252,12 @@ void load_bulk(u32 target, const void* source, u32 bytes, u32 barrier) {
   start({self->block, target, barrier, 16, {first, first + bytes}});
 }
 
-void store_box(const TensorMap& map, int inner, int outer, u32 source, bool) {
-  start_store(map, {inner, outer}, source);
+void store_box(const TensorMap& map, int x, int y, u32 source, bool) {
+  start_store(map, {x, y}, source);
+}
+
+void store_box(const TensorMap& map, int x, int y, int z, u32 source, bool) {
+  start_store(map, {x, y, z}, source);
 }
 
 void store_bulk(void* target, u32 source, u32 bytes) {

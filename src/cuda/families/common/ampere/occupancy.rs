@@ -2,11 +2,9 @@
 
 use crate::Result;
 use crate::cuda::families::common::target::{Target, uses_tensor_cores};
+use crate::cuda::program::Gpu;
 use crate::error::require;
 use crate::problem::Numerics;
-
-/// The system takes this much shared memory for each block.
-const RESERVED_BYTES: usize = 1 << 10;
 
 pub fn check(numerics: Numerics, target: Target) -> Result<()> {
     require(uses_tensor_cores(numerics), "mma.sync needs a tensor-core type")?;
@@ -52,6 +50,7 @@ impl Occupancy {
     }
 
     pub fn shared_bytes(self, target: Target) -> usize {
-        ((target.gpu.shared_bytes + RESERVED_BYTES) / self.blocks).saturating_sub(RESERVED_BYTES)
+        ((target.gpu.shared_bytes + Gpu::RESERVED_BYTES) / self.blocks)
+            .saturating_sub(Gpu::RESERVED_BYTES)
     }
 }

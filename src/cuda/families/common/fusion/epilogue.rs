@@ -108,6 +108,11 @@ impl Epilogue {
             || !self.demands.stores_alike
     }
 
+    /// Whether its steps read nothing but the sums, with their bias.
+    pub fn needs_only_sums(&self) -> bool {
+        !self.wants_runs() && self.demands.terms == 0
+    }
+
     /// Whether a kernel may take on its sums and its images.
     pub fn may_be_carried(&self) -> bool {
         let image_pixels = self.elements / self.channels / self.images;

@@ -47,18 +47,20 @@ pub enum Source {
     Windows(Windows),
     /// `[filter, (tap, channel)]`, and the elements from one tap to the next.
     Filters(Factor, usize),
+    /// The depth runs through the pixels of one image after another.
     Images(Images),
+    /// The columns do, and the result is planes of the rows.
+    Planes(Images),
 }
 
-/// Dense planes `[batch, channels, pixels]` that each start on a unit. The depth runs through the
-/// pixels of one image after another.
+/// Dense planes `[batch, channels, pixels]` that each start on a unit.
 #[derive(Debug, Clone, Copy)]
 pub struct Images {
     pub buffer: Buffer,
     pub batch: usize,
     pub channels: usize,
     pub pixels: usize,
-    /// The depth of one image, which is whole stages.
+    /// What one image takes of the product, which is whole lines.
     pub padded_pixels: usize,
 }
 
@@ -73,6 +75,20 @@ pub struct GemmSide {
 impl GemmSide {
     pub fn of(factor: Factor, transposed: bool) -> Self {
         Self { source: Source::Matrix(factor), transposed, outer: factor.outer }
+    }
+
+    /// In place if it can be read so, and else from a copy.
+    pub fn read(factor: &Factor, transposed: bool, reader: Reader, copies: &mut Copies) -> Self {
+        match transposed {
+            _ if reader.reads(factor, transposed) => Self::of(*factor, transposed),
+            true => Self::of(copies.align(&factor.transposed()).transposed(), true),
+            false => Self::of(copies.align(factor), false),
+        }
+    }
+
+    pub fn of_planes(planes: Images) -> Self {
+        let outer = planes.batch * planes.padded_pixels;
+        Self { source: Source::Planes(planes), transposed: true, outer }
     }
 
     pub fn of_images(images: Images) -> Self {
@@ -128,10 +144,8 @@ impl LinedGemm {
         let is_transposed = |factor| is_transposed(factor, reader);
         let transposed = [is_transposed(&input), swaps || factors[1..].iter().all(is_transposed)];
         let mut copies = Copies::default();
-        let side = |(i, factor): (usize, &Factor)| match transposed[i.min(1)] {
-            transposed if reader.reads(factor, transposed) => GemmSide::of(*factor, transposed),
-            true => GemmSide::of(copies.align(&factor.transposed()).transposed(), true),
-            false => GemmSide::of(copies.align(factor), false),
+        let side = |(i, factor): (usize, &Factor)| {
+            GemmSide::read(factor, transposed[i.min(1)], reader, &mut copies)
         };
         let sides: Vec<_> = factors.iter().enumerate().map(side).collect();
         Self::new(reader, numerics, &sides, input.depth, epilogue, copies)
@@ -218,6 +232,10 @@ impl LinedGemm {
                     images = Some(own);
                     "Form::images"
                 }
+                Source::Planes(own) => {
+                    images = Some(own);
+                    "Form::planes"
+                }
             };
             launch
                 .constant(&format!("{name}_FORM"), form)
@@ -235,6 +253,10 @@ impl LinedGemm {
         (self.columns * self.numerics.dtype.bytes()).is_multiple_of(UNIT_BYTES)
     }
 
+    pub fn planes(&self) -> Option<Images> {
+        if let Source::Planes(planes) = self.sources[1] { Some(planes) } else { None }
+    }
+
     pub fn windows(&self) -> Option<Windows> {
         self.sources.iter().find_map(|source| match *source {
             Source::Windows(windows) => Some(windows),
@@ -245,7 +267,7 @@ impl LinedGemm {
 
 /// Whether a factor's lines should run along its outer index. One that cannot be read in place is
 /// copied in the order that it has.
-fn is_transposed(factor: &Factor, reader: Reader) -> bool {
+pub(super) fn is_transposed(factor: &Factor, reader: Reader) -> bool {
     reader.transposes(factor.numerics)
         && !reader.reads(factor, false)
         && (reader.reads(factor, true) || factor.lies_along_outer())

@@ -1,16 +1,30 @@
-//! A convolution's tensors as windows and filters.
+//! A convolution's tensors as windows, planes and filters.
 
+use super::gemm::Images;
 use super::reader::Reader;
 use super::windows::{Sweep, Windows};
 use crate::cuda::families::common::conv_tensor::ConvTensor;
 use crate::cuda::families::common::factor::Factor;
+use crate::cuda::families::common::hopper::line_elements;
 use crate::cuda::families::common::packing::Copies;
+use crate::cuda::families::common::{UNIT_BYTES, unit_elements};
 use crate::problem::MatrixLayout;
 
 impl ConvTensor {
     /// Its windows, if they can be gathered in place.
     pub(super) fn windows(&self, reader: Reader, sweeps: [Sweep; 3]) -> Option<Windows> {
         windows_of(reader, &self.pixels().as_factor()?, self.shape[0], sweeps)
+    }
+
+    /// Its planes, if TMA can reach them in place.
+    pub(super) fn planes(&self) -> Option<Images> {
+        let [batch, channels, plane @ ..] = self.shape;
+        let pixels: usize = plane.iter().product();
+        let are_aligned = self.layout.alignment == UNIT_BYTES
+            && pixels.is_multiple_of(unit_elements(self.numerics));
+        let padded_pixels = pixels.next_multiple_of(line_elements(self.numerics));
+        let images = Images { buffer: self.operand.into(), batch, channels, pixels, padded_pixels };
+        (are_aligned && self.is_dense([4, 3, 2, 1, 0])).then_some(images)
     }
 
     /// A weight as `[filter, (tap, channel)]`, with a multiple of `multiple` channels to each tap.

@@ -91,18 +91,10 @@ fn with_gradient_transposed(conv: &ConvProblem, reader: Reader) -> Option<LinedG
 fn images(conv: &ConvProblem, sizes: Sizes) -> [Option<Images>; 2] {
     let pixels = conv.output_pixels();
     let padded_pixels = pixels.next_multiple_of(line_elements(conv.numerics));
-    let planes = |tensor: ConvTensor| {
-        let [batch, channels, ..] = tensor.shape;
-        let are_aligned = tensor.layout.alignment == UNIT_BYTES
-            && pixels.is_multiple_of(unit_elements(conv.numerics));
-        let images =
-            Images { buffer: tensor.operand.into(), batch, channels, pixels, padded_pixels };
-        (are_aligned && tensor.is_dense([4, 3, 2, 1, 0])).then_some(images)
-    };
     let [input, _, gradient] = ConvTensor::all(conv);
-    let input = planes(input).filter(|_| conv.axes.iter().all(Axis::is_pointwise));
+    let input = input.planes().filter(|_| conv.axes.iter().all(Axis::is_pointwise));
     // With varying sizes, always copying keeps a layer on a few kernels.
-    let gradient = planes(gradient).filter(|_| sizes == Sizes::Fixed || input.is_some());
+    let gradient = gradient.planes().filter(|_| sizes == Sizes::Fixed || input.is_some());
     let uses = [gradient.map(|_| conv.taps() * conv.in_channels), input.map(|_| conv.out_channels)];
     let saving: f64 = uses.into_iter().flatten().map(|uses| COPY_PRODUCTS / uses as f64).sum();
     let pays = padded_pixels as f64 <= pixels as f64 * (1.0 + saving);

@@ -8,6 +8,7 @@ inline void fence_barrier_init() {}
 void barrier_arrive(u32 barrier);
 void barrier_arrive_at(u32 barrier, u32 rank);
 void barrier_arrive_expecting(u32 barrier, u32 bytes);
+void send_floats(u32 target, const float* four, u32 barrier, u32 rank);
 void barrier_wait(u32 barrier, u32 parity);
 void fence_async_reads();
 void cluster_sync();

@@ -37,7 +37,8 @@ void load_patch(const Delivery& to, const TensorMap& map, int channel, int image
 inline void prefetch_tensor_map(const TensorMap&) {}
 inline void prefetch_box(const TensorMap&, int, int) {}
 void load_bulk(u32 target, const void* source, u32 bytes, u32 barrier);
-void store_box(const TensorMap& map, int inner, int outer, u32 source, bool is_last_use);
+void store_box(const TensorMap& map, int x, int y, u32 source, bool is_last_use);
+void store_box(const TensorMap& map, int x, int y, int z, u32 source, bool is_last_use);
 void store_bulk(void* target, u32 source, u32 bytes);
 
 template <int PENDING>
