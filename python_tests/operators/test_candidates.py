@@ -6,7 +6,7 @@
 import math
 import os
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from random import Random
 
 import pytest
@@ -131,6 +131,19 @@ def test_convolution(case: Draw) -> None:
     usual = draw.choice([memory.contiguous, memory.channels_last])
     tensors = draw_layouts(draw, call.tensors(target), usual)
     check_candidates(lambda: (call.run(tensors),), [call.expected(tensors)], target, case)
+
+
+@pytest.mark.parametrize("case", draws(on_cpu=2, on_gpu=4))
+def test_aligned_planes_of_a_1x1_layer(case: Draw) -> None:
+    """Other draws seldom give planes that TMA can read and store."""
+    draw, target = Random(case.seed), Target(case.device, "bfloat16").select()
+    shape = (draw.randint(2, 6), draw_size(draw, 64, 300), 8 * draw.randint(3, 6), 57)
+    layer = Convolution(shape, draw_size(draw, 64, 300), (1, 1))
+    call = layer.input_grad() if case.seed % 2 else layer.forward("silu", bias=True)
+    tensors = call.tensors(target)
+    # This seed plans for fixed sizes.
+    fixed = replace(case, seed=2)
+    check_candidates(lambda: (call.run(tensors),), [call.expected(tensors)], target, fixed)
 
 
 def draw_product(draw: Random) -> tuple[int, int, int]:

@@ -83,7 +83,8 @@ pub fn check_weight_gradients() -> Outcome<()> {
 /// Kinds of guess that were timed at 1.2 to 2.8 times the best candidate's time.
 pub fn check_slow_guesses() -> Outcome<()> {
     type IsSlow = fn(&Value) -> bool;
-    let kinds: [(&str, IsSlow); 7] = [
+    let kinds: [(&str, IsSlow); 8] = [
+        ("forward bf16 batch=2|16 in=256 out=3 size=200x304", |it| it["family"] != "hopper_matmul"),
         ("forward bf16 nhwc batch=48|64 in=48 out=32 size=56x56", |it| {
             it["family"] == "hopper_matmul"
         }),
