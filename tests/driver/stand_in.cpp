@@ -313,7 +313,10 @@ int cuLaunchKernelEx(const LaunchConfig* config, Library* function, void** argum
   }
   if (const unsigned threads = constant(*function, " THREADS = ")) {
     REQUIRE(config->block[0] == threads && cluster == constant(*function, " CLUSTER = "));
-    REQUIRE(config->shared_bytes == constant(*function, " SHARED_BYTES = "));
+    // A block that is planned for another GPU may ask for more than it uses.
+    const auto used_bytes = constant(*function, " SHARED_BYTES = ");
+    REQUIRE(config->shared_bytes == used_bytes ||
+            (getenv("NAIAD_PLAN_AS") && config->shared_bytes > used_bytes));
     REQUIRE(config->grid[0] % cluster == 0);
   } else {
     const auto* flush = static_cast<const uintptr_t*>(arguments[0]);
